@@ -1,0 +1,88 @@
+"""Argument checks. Each message names the argument, what came and what would do."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def non_negative(name: str, value: Any) -> float:
+    number = _real(name, value)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name} must be a finite number of 0 or more, got {value!r}.")
+    return number
+
+
+def positive(name: str, value: Any) -> float:
+    number = _real(name, value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
+    return number
+
+
+def fraction(name: str, value: Any) -> float:
+    number = _real(name, value)
+    if not 0 <= number < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, got {value!r}.")
+    return number
+
+
+def count(name: str, value: Any, minimum: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer of {minimum} or more, got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of {minimum} or more, got {value!r}.")
+    return int(value)
+
+
+def count_or_none(name: str, value: Any) -> int | None:
+    return None if value is None else count(name, value, minimum=1)
+
+
+def one_of(name: str, value: T, choices: Collection[object]) -> T:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
+def float_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} must be a tensor, got {type(value).__name__}. "
+            "If the model returns several things, pick one, as in net(x).logits or net(x)[0]."
+        )
+    if not value.is_floating_point():
+        raise TypeError(
+            f"{name} must be a floating-point tensor, got {value.dtype}. "
+            "Pass the model's raw output, not predicted classes."
+        )
+    return value
+
+
+def holds_integers(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
+
+
+def value_range(tensor: Tensor, *, may_sync: bool) -> tuple[float, float] | None:
+    """The least and greatest value, or None if reading them would stall a device or a compiler."""
+    if torch.compiler.is_compiling() or tensor.is_meta or not (may_sync or tensor.is_cpu):
+        return None
+    tensor = torch.func.debug_unwrap(tensor)  # Under vmap, look at the whole batch.
+    if tensor.numel() == 0:
+        return None
+    if tensor.ndim == 1 and tensor.numel() <= 128:  # One call into torch instead of three.
+        values = tensor.tolist()
+        return min(values), max(values)
+    least, greatest = tensor.detach().aminmax()
+    return least.item(), greatest.item()
+
+
+def _real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a Python number, got {value!r}.")
+    return float(value)

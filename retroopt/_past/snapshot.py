@@ -1,0 +1,233 @@
+"""The past as a saved copy of the weights, or as their moving average."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retroopt._past import sharding
+from retroopt._past.layout import Layout
+from retroopt._past.sandbox import ForwardClosure, Sandbox
+from retroopt._past.source import Request, Source
+from retroopt._terms.evaluate import working_dtype
+
+
+class Snapshot(Source):
+    """Every ``period`` steps, ``past = decay * past + (1 - decay) * now``; buffers are copied."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, settings: Mapping[str, Any]
+    ) -> None:
+        self._model, self._optimizer, self._settings = model, optimizer, settings
+        self._saved: dict[str, Tensor] = {}
+        self._taken = False  # Until then the past is the present, so loaded weights count.
+        self._held: dict[str, Tensor] = {}
+        self._passes = 0  # In this step.
+        self._layout: Layout | None = Layout(model)
+        self._sandbox: Sandbox | None = None
+
+    def check(self, request: Request, *, first: bool) -> Request:
+        if request.index is not None:
+            raise ValueError(
+                "index has no effect with a snapshot. Leave it out, or build the wrapper with "
+                "memory=len(dataset)."
+            )
+        if first or not callable(request.closure):
+            check_forward_closure(request.closure)
+            self._layout = Layout(self._model)  # The model may have been sharded since.
+            self._sandbox = None
+        return request
+
+    def recall(self, request: Request, step: int) -> tuple[Tensor, None]:
+        assert request.closure is not None
+        return self.run(request.closure, step), None
+
+    def run(self, closure: ForwardClosure, step: int) -> Any:
+        layout = self._follow() if self._taken else self._copy()
+        if self._sandbox is None:
+            self._sandbox = Sandbox(layout)
+        tensors = self._saved
+        if self._settings["decay"]:  # A half-precision model's average is kept in float32.
+            tensors = tensors | {
+                name: tensors[name].to(live.dtype)
+                for name, live in layout.parameters.items()
+                if name in tensors and tensors[name].dtype is not live.dtype
+            }
+        if torch.is_grad_enabled():  # Validation must not change what training draws.
+            self._passes += 1
+        train, salt = self._settings["past_mode"] == "train", (step, self._passes)
+        if not layout.sharded:
+            return self._sandbox.run(closure, tensors, train=train, salt=salt)
+        shards = [(layout.parameters[n], t) for n, t in tensors.items() if sharding.is_sharded(t)]
+        whole = {
+            name: tensor for name, tensor in tensors.items() if not sharding.is_sharded(tensor)
+        }
+        with sharding.shards_swapped(layout.sharded, shards):
+            return self._sandbox.run(closure, whole, train=train, salt=salt)
+
+    def take(self) -> None:
+        self._held = {}
+        self._copy()
+        self._taken = True
+
+    def note(self, request: Request | None, term: Tensor | None, step: int) -> None:
+        # Another optimizer may update its share of the model before this one steps.
+        if self._is_due(step) and self._layout is not None:
+            own = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
+            if not own.issuperset(self._layout.trainable_ids):
+                self._hold(but=own)
+
+    def hold(self, step: int) -> None:
+        self._hold(but=set()) if self._is_due(step) else self._notice_unfreezing()
+
+    def advance(self, step: int) -> None:
+        if not self._taken:
+            self._copy()
+            self._taken = True
+        elif self._is_due(step):
+            self._refresh(self._settings["decay"])
+        else:
+            self._notice_unfreezing()
+        self.abandon()
+
+    def abandon(self, *, only_backpropagated: bool = False) -> None:
+        if not only_backpropagated:
+            self._held, self._passes = {}, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        # torch.distributed.checkpoint loads into the state of a new wrapper, so that needs tensors
+        # too. It skips those that a new wrapper lacks, which the list of names brings to light.
+        self._follow() if self._taken else self._copy()
+        return {"taken": self._taken, "names": tuple(self._saved), "tensors": dict(self._saved)}
+
+    def prepare_load(self, state: Mapping[str, Any] | None) -> Callable[[], None]:
+        taken = state is not None and bool(state["taken"])
+        tensors: Mapping[str, Tensor] = {}
+        if state is not None and taken:
+            tensors = state["tensors"]
+            _check_fit(tensors, state["names"], Layout(self._model))
+
+        def install() -> None:
+            self._saved = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+            self._taken, self._layout = taken, None
+            self.abandon()
+
+        return install
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_layout": None, "_sandbox": None}
+
+    def _is_due(self, step: int) -> bool:
+        period = self._settings["period"]
+        return not self._taken or (period is not None and step % period == 0)
+
+    def _hold(self, but: set[int]) -> None:
+        self._held |= {
+            name: parameter.detach().clone()
+            for name, parameter in self._follow().parameters.items()
+            if parameter.requires_grad and id(parameter) not in but
+        }
+
+    def _notice_unfreezing(self) -> None:
+        """Save a newly trainable parameter before its first update, even if no past pass ran."""
+        if self._layout is None or any(p.requires_grad for p in self._layout.frozen):
+            self._follow()
+
+    def _copy(self) -> Layout:
+        if not self._taken:
+            self._saved = {}
+            layout = self._follow(refit=True)
+            if not self._held:
+                return layout
+        return self._refresh(decay=0.0)
+
+    def _refresh(self, decay: float) -> Layout:
+        layout = self._follow()
+        saved, averaged, copied = self._saved, layout.parameters | self._held, layout.buffers()
+        if not decay:
+            averaged, copied = {}, averaged | copied
+        with torch.no_grad():
+            for source in (averaged, copied):
+                past = [saved[name] for name in source if name in saved]
+                now = [tensor for name, tensor in source.items() if name in saved]
+                if layout.sharded:
+                    past, now = list(map(sharding.local, past)), list(map(sharding.local, now))
+                if past and source is copied:
+                    torch._foreach_copy_(past, now)
+                elif past:
+                    pairs = zip(past, now, strict=True)
+                    now = [n if n.dtype is p.dtype else n.to(p.dtype) for p, n in pairs]
+                    torch._foreach_lerp_(past, now, 1 - decay)
+        return layout
+
+    def _follow(self, *, refit: bool = False) -> Layout:
+        """Bring the saved tensors into line with a model that may have changed."""
+        layout = self._layout
+        if layout is None or not layout.is_current():
+            layout = self._layout = Layout(self._model)
+            self._sandbox = None
+        elif not refit:
+            return layout
+        saved = {}
+        with torch.inference_mode(False), torch.no_grad():
+            for name, live in (layout.parameters | layout.buffers()).items():
+                is_parameter = name in layout.parameters
+                if is_parameter and not live.requires_grad and name not in self._saved:
+                    continue
+                averaged = is_parameter and self._settings["decay"] and live.is_floating_point()
+                dtype = working_dtype(live) if averaged else live.dtype
+                saved[name] = _fitted(self._saved.get(name), live.detach(), dtype)
+        self._saved = saved
+        return layout
+
+
+def check_forward_closure(closure: object) -> None:
+    usage = "It takes the model and returns its output, as in `lambda net: net(x)`"
+    if not callable(closure):
+        raise TypeError(
+            f"closure is needed to run the past model, got {type(closure).__name__}. {usage}. "
+            "To do without, build the wrapper with memory=len(dataset) and pass index=."
+        )
+    if not accepts(closure, None):
+        raise TypeError(f"closure cannot be called with one argument. {usage}.")
+
+
+def accepts(function: Callable[..., object], *arguments: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _fitted(past: Tensor | None, live: Tensor, dtype: torch.dtype) -> Tensor:
+    """``past`` on the live tensor's device and in its shape. What is new has no past but now."""
+    if past is not None and past.shape == live.shape:
+        return past.to(live.device, dtype)
+    fitted = live.to(dtype, copy=True)
+    if past is not None and past.ndim == live.ndim:
+        common = tuple(slice(min(a, b)) for a, b in zip(past.shape, live.shape, strict=True))
+        fitted[common] = past[common]
+    return fitted
+
+
+def _check_fit(tensors: Mapping[str, Tensor], names: tuple[str, ...], layout: Layout) -> None:
+    live = layout.parameters | layout.buffers()
+    if lost := sorted(set(names) ^ set(tensors)):
+        raise ValueError(f"its snapshot is incomplete at {lost}")
+    if unknown := sorted(set(tensors) - layout.names):
+        raise ValueError(f"its snapshot holds {unknown}, which this model lacks")
+    for name in tensors.keys() & live.keys():
+        saved, own = tensors[name], live[name]
+        if saved.shape != own.shape:
+            raise ValueError(
+                f"its snapshot has {name!r} in shape {tuple(saved.shape)}, and this model in "
+                f"{tuple(own.shape)}"
+            )
+        if sharding.is_sharded(saved) != sharding.is_sharded(own):
+            raise ValueError(
+                f"{name!r} is sharded in only one of its snapshot and this model; go through "
+                "torch.distributed.checkpoint to change the sharding"
+            )

@@ -1,0 +1,1 @@
+"""The terms: pure functions of outputs, with no state and no knowledge of optimizers."""

@@ -1,0 +1,69 @@
+"""The distillation loss, with the model's own past as the teacher."""
+
+from functools import partial
+
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from retroopt import _checks
+from retroopt._terms.evaluate import evaluate
+from retroopt._terms.task import IGNORE_INDEX, Activation, Reduction, class_dim, read_task
+
+
+def distillation_loss(
+    output: Tensor,
+    past_output: Tensor,
+    target: Tensor | None = None,
+    *,
+    temperature: float = 3.0,
+    activation: Activation | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int = IGNORE_INDEX,
+) -> Tensor:
+    """Pull the output toward its past (the loss of Hinton et al., 2015).
+
+    ``T**2 * KL(softmax(past / T) || softmax(output / T))``. Under ``"sigmoid"`` it is the same
+    divergence between two-class distributions, and under ``"identity"`` the squared distance.
+
+    Args:
+        output: The model's raw output, such as logits.
+        past_output: The teacher's raw output on the same batch. It gets no gradient.
+        target: Only marks ignored positions and tells the kind of task.
+        temperature: ``T`` above. It has no part under ``"identity"``.
+        activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax;
+            any other target, or none, needs it stated.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``. Softmax first sums over the classes.
+        ignore_index: Positions with this class index or sigmoid target do not count.
+
+    Example:
+        A certain teacher and an undecided student are ``log(2)`` apart:
+
+        >>> import torch
+        >>> now, past = torch.tensor([[0.0, 0.0]]), torch.tensor([[50.0, 0.0]])
+        >>> distillation_loss(now, past, temperature=1.0, activation="softmax")
+        tensor(0.6931)
+    """
+    formula = partial(distillation_formula, _checks.positive("temperature", temperature))
+    task = read_task(output, target, activation, reduction, ignore_index)
+    return evaluate(formula, output, past_output, task)
+
+
+def distillation_formula(
+    temperature: float, output: Tensor, past: Tensor, target: Tensor | None, activation: Activation
+) -> Tensor:
+    if activation == "identity":
+        return (output - past).square()
+
+    output, past = output / temperature, past / temperature
+    if activation == "sigmoid":
+        teacher = past.sigmoid()
+        cross_entropy = binary_cross_entropy_with_logits(output, teacher, reduction="none")
+        entropy = binary_cross_entropy_with_logits(past, teacher, reduction="none")
+        return temperature**2 * (cross_entropy - entropy)
+
+    dim = class_dim(output)
+    log_teacher = past.log_softmax(dim)
+    teacher = log_teacher.exp()
+    # A class masked out with a logit of -inf has no mass, and must add 0 rather than NaN.
+    log_ratio = (log_teacher - output.log_softmax(dim)).masked_fill(teacher == 0, 0.0)
+    return temperature**2 * (teacher * log_ratio).sum(dim)

@@ -1,0 +1,91 @@
+"""The retrospective loss of Jandial et al. (KDD 2020)."""
+
+from functools import partial
+from typing import Literal
+
+from torch import Tensor
+
+from retroopt import _checks
+from retroopt._terms.evaluate import evaluate
+from retroopt._terms.task import IGNORE_INDEX, Activation, Reduction, class_dim, read_task
+
+Norm = Literal["l1", "l2"]
+NORMS = ("l1", "l2")
+
+
+def retrospective_loss(
+    output: Tensor,
+    past_output: Tensor,
+    target: Tensor,
+    *,
+    kappa: float = 2.0,
+    norm: Norm = "l1",
+    activation: Activation | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int = IGNORE_INDEX,
+) -> Tensor:
+    """Push the output toward the target and away from its past (Eq. 1 of Jandial et al., 2020).
+
+    ``(kappa + 1) * d(g, y) - kappa * d(g, g_past)``, where ``g`` is ``activation(output)``.
+
+    Args:
+        output: The model's raw output, such as logits.
+        past_output: A past model's raw output on the same batch. It gets no gradient.
+        target: Class indices with the shapes of ``F.cross_entropy``, or values of the output's
+            own shape.
+        kappa: The strength of the push away from the past.
+        norm: ``"l1"``, or ``"l2"`` for the squared distance of the paper's Eq. 8.
+        activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax;
+            any other target needs it stated.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``. Softmax first sums over the classes.
+        ignore_index: Positions with this class index or sigmoid target do not count.
+
+    Example:
+        One unit from the target and three from the past gives ``3 * 1 - 2 * 3``:
+
+        >>> import torch
+        >>> now, past, target = torch.tensor([3.0]), torch.tensor([0.0]), torch.tensor([4.0])
+        >>> retrospective_loss(now, past, target, activation="identity")
+        tensor(-3.)
+    """
+    formula = partial(
+        retrospective_formula,
+        _checks.non_negative("kappa", kappa),
+        _checks.one_of("norm", norm, NORMS),
+    )
+    require_target(target)
+    task = read_task(output, target, activation, reduction, ignore_index)
+    return evaluate(formula, output, past_output, task)
+
+
+def require_target(target: Tensor | None) -> None:
+    if target is None:
+        raise TypeError("target is None, but the retrospective term needs one. Pass the labels.")
+
+
+def retrospective_formula(
+    kappa: float,
+    norm: Norm,
+    output: Tensor,
+    past: Tensor,
+    target: Tensor | None,
+    activation: Activation,
+) -> Tensor:
+    assert target is not None
+    distance = Tensor.abs if norm == "l1" else Tensor.square
+    if activation != "softmax":
+        if activation == "sigmoid":
+            output, past = output.sigmoid(), past.sigmoid()
+        return (kappa + 1) * distance(output - target) - kappa * distance(output - past)
+
+    dim = class_dim(output)
+    now = output.softmax(dim)
+    from_past = distance(now - past.softmax(dim)).sum(dim)
+    if target.is_floating_point():
+        return (kappa + 1) * distance(now - target).sum(dim) - kappa * from_past
+
+    # Probabilities sum to 1, so the distance to a one-hot y needs no one-hot tensor:
+    # |p - y| = 2 - 2 p_y, and |p - y|^2 = |p|^2 + 1 - 2 p_y.
+    at_label = now.gather(dim, target.unsqueeze(dim)).squeeze(dim)
+    from_target = (2 if norm == "l1" else now.square().sum(dim) + 1) - 2 * at_label
+    return (kappa + 1) * from_target - kappa * from_past

@@ -1,0 +1,167 @@
+"""Read the kind of task from an output and its target. Nothing is guessed or broadcast."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from retroopt import _checks
+
+Activation = Literal["softmax", "sigmoid", "identity"]
+Reduction = Literal["mean", "sum", "none"]
+
+ACTIVATIONS = (None, "softmax", "sigmoid", "identity")
+REDUCTIONS = ("mean", "sum", "none")
+IGNORE_INDEX = -100
+
+_ROUNDING = 1e-2  # How far soft labels made in half precision may stray from [0, 1].
+
+
+class Task(NamedTuple):
+    """What a term needs to know about one batch.
+
+    A *position* is what the task loss averages over: one distribution under softmax, one element
+    otherwise.
+    """
+
+    activation: Activation
+    reduction: Reduction
+    target: Tensor | None
+    """Class indices, or values of the output's shape. Ignored positions hold 0."""
+    counted: Tensor | None
+    """Which positions count. None if all do."""
+
+
+def class_dim(output: Tensor) -> int:
+    """Dimension 1, or 0 for a single sample with no batch, as in ``F.cross_entropy``."""
+    return 1 if output.ndim > 1 else 0
+
+
+def positions(output: Tensor, activation: Activation) -> torch.Size:
+    """The shape of an unreduced term."""
+    shape = output.shape
+    if activation != "softmax":
+        return shape
+    dim = class_dim(output)
+    return shape[:dim] + shape[dim + 1 :]
+
+
+def read_task(
+    output: Tensor,
+    target: Tensor | None,
+    activation: Activation | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int = IGNORE_INDEX,
+    *,
+    may_sync: bool = False,
+) -> Task:
+    """Check a batch. Target values on an accelerator are read only if ``may_sync``."""
+    _checks.float_tensor("output", output)
+    _checks.one_of("activation", activation, ACTIVATIONS)
+    _checks.one_of("reduction", reduction, REDUCTIONS)
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}.")
+    if target is None:
+        return Task(_stated(activation, output, "There is no target"), reduction, None, None)
+    if not isinstance(target, Tensor):
+        raise TypeError(f"target must be a tensor, got {type(target).__name__}. Use torch.tensor.")
+    if target.device != output.device:
+        raise ValueError(
+            f"target is on {target.device} and output on {output.device}. Move the target."
+        )
+
+    if target.shape == output.shape:
+        activation = _stated(activation, output, "target has the output's own shape")
+        return Task(activation, reduction, *_dense(target, activation, ignore_index, may_sync))
+
+    labels, counted = _class_indices(output, target, ignore_index, may_sync)
+    if activation is None or activation == "softmax":
+        return Task("softmax", reduction, labels, counted)
+    dim = class_dim(output)
+    one_hot = torch.zeros_like(output).scatter(dim, labels.unsqueeze(dim), 1.0)
+    if counted is not None:
+        counted = counted.unsqueeze(dim).expand_as(output)
+    return Task(activation, reduction, one_hot, counted)
+
+
+def _stated(activation: Activation | None, output: Tensor, situation: str) -> Activation:
+    if activation is None:
+        raise ValueError(
+            f"{situation}, so the kind of task cannot be told. Pass activation='identity' for "
+            "regression or embeddings, 'softmax' for one class out of many (soft labels), or "
+            "'sigmoid' for binary or multi-label logits."
+        )
+    if activation == "softmax" and (output.ndim == 0 or output.shape[class_dim(output)] < 2):
+        raise ValueError(
+            f"activation='softmax' needs two or more classes in dimension 1, got an output of "
+            f"shape {tuple(output.shape)}. For a single logit use activation='sigmoid'."
+        )
+    return activation
+
+
+def _class_indices(
+    output: Tensor, target: Tensor, ignore_index: int, may_sync: bool
+) -> tuple[Tensor, Tensor | None]:
+    if output.ndim == 0 or target.shape != positions(output, "softmax"):
+        raise _mismatch(
+            output,
+            target,
+            "Pass a target of the output's shape, or class indices of that shape less dimension 1."
+            " If the classes come last, flatten: output.flatten(0, -2) and target.flatten().",
+        )
+    classes = output.shape[class_dim(output)]
+    if classes < 2:
+        raise _mismatch(
+            output,
+            target,
+            "A single output needs a target of its own shape, such as target.view_as(output), "
+            "with activation='sigmoid' (binary) or 'identity' (regression).",
+        )
+    if target.dtype is not torch.int64:
+        if not _checks.holds_integers(target):
+            raise _mismatch(
+                output, target, f"Class indices must be integers, not {target.dtype}: use .long()."
+            )
+        target = target.long()
+    return _drop_ignored(target, ignore_index, (0, classes - 1), may_sync)
+
+
+def _dense(
+    target: Tensor, activation: Activation, ignore_index: int, may_sync: bool
+) -> tuple[Tensor, Tensor | None]:
+    if activation != "sigmoid" and ignore_index != IGNORE_INDEX:
+        raise ValueError(
+            f"ignore_index={ignore_index} marks class indices or sigmoid targets, not these "
+            f"{activation} targets. Use reduction='none' and apply your own mask."
+        )
+    if not target.is_floating_point():
+        target = target.float()
+    if activation == "identity":
+        return target, None
+    ignored = ignore_index if activation == "sigmoid" else None
+    return _drop_ignored(target, ignored, (-_ROUNDING, 1 + _ROUNDING), may_sync)
+
+
+def _drop_ignored(
+    target: Tensor, ignore_index: int | None, allowed: tuple[float, float], may_sync: bool
+) -> tuple[Tensor, Tensor | None]:
+    found = _checks.value_range(target, may_sync=may_sync)
+    counted = None
+    if ignore_index is not None and (found is None or found[0] <= ignore_index <= found[1]):
+        counted = target != ignore_index
+        target = target * counted
+        found = _checks.value_range(target, may_sync=may_sync)
+    if found is not None and (found[0] < allowed[0] or found[1] > allowed[1]):
+        raise ValueError(
+            f"target holds {found[0] if found[0] < allowed[0] else found[1]}, outside the range "
+            f"{round(allowed[0])} to {round(allowed[1])} that this output can predict. Correct "
+            "the labels, or pass ignore_index= if the value marks padding."
+        )
+    return target, counted
+
+
+def _mismatch(output: Tensor, target: Tensor, remedy: str) -> ValueError:
+    return ValueError(
+        f"target of shape {tuple(target.shape)} does not fit output of shape "
+        f"{tuple(output.shape)}. {remedy}"
+    )

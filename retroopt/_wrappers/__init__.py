@@ -1,0 +1,1 @@
+"""The optimizer wrappers, which join a term to a source of the past."""

@@ -1,0 +1,140 @@
+"""The wrapper for the retrospective loss."""
+
+import inspect
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from retroopt._terms.evaluate import Formula
+from retroopt._terms.retrospective import Norm, require_target, retrospective_formula
+from retroopt._terms.task import Activation
+from retroopt._wrappers.core import PastMode, PastWrapper
+from retroopt._wrappers.settings import Setting, no_effect
+
+SAFE_PERIOD = 50
+
+
+class ShortPeriodWarning(UserWarning):
+    """The past is so recent that pushing away from it can destroy training."""
+
+
+class RetroWrapper(PastWrapper):
+    """Train any optimizer with the retrospective loss (Jandial et al., KDD 2020).
+
+    The term, :func:`retrospective_loss`, pushes the output toward the target and away from what a
+    past state of the model gives.
+
+    Args:
+        optimizer: The optimizer to wrap.
+        model: The module that it trains.
+        kappa: The strength of the push away from the past.
+        norm: ``"l1"``, or ``"l2"`` for the squared distance.
+        weight: Multiplies the term. 1 is the paper's Eq. 1, which often diverges.
+        period: Steps between snapshots. None leaves them to :meth:`snapshot`.
+        warmup: Steps before the term comes on.
+        activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax.
+        memory: ``len(dataset)``, to use each sample's last output in place of a past model.
+        past_mode: Run the past model in ``"eval"`` or ``"train"`` mode.
+        compile: Compile the past model's forward pass.
+        memory_device: Where the memory lives. By default, with the outputs.
+        process_group: The ranks that share the memory. By default, all.
+
+    Example:
+        >>> import torch
+        >>> import torch.nn.functional as F
+        >>> model = torch.nn.Linear(4, 3)
+        >>> x, y = torch.randn(8, 4), torch.randint(3, (8,))
+        >>> opt = RetroWrapper(torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5), model)
+        >>> before = opt.step(lambda net: net(x), target=y, criterion=F.cross_entropy)
+        >>> bool(F.cross_entropy(model(x), y) < before)
+        True
+    """
+
+    kappa = Setting[float](adjustable=True)
+    norm = Setting[Norm]()
+    period = Setting[int | None]()
+
+    _method = "retrospective"
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        *,
+        kappa: float = 2.0,
+        norm: Norm = "l1",
+        weight: float = 0.1,
+        period: int | None = SAFE_PERIOD,
+        warmup: int = 0,
+        activation: Activation | None = None,
+        memory: int | None = None,
+        past_mode: PastMode = "eval",
+        compile: bool = False,
+        memory_device: torch.device | str | None = None,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        settings = {
+            "kappa": kappa,
+            "norm": norm,
+            "weight": weight,
+            "period": period,
+            "decay": 0.0,
+            "warmup": warmup,
+            "activation": activation,
+            "memory": memory,
+            "past_mode": past_mode,
+        }
+        super().__init__(
+            optimizer,
+            model,
+            settings,
+            compile=compile,
+            memory_device=memory_device,
+            process_group=process_group,
+        )
+        if memory is not None and period not in (SAFE_PERIOD, None):
+            raise no_effect("period", period, with_memory=True)
+        self._review_settings()
+
+    def _formula(self) -> Formula:
+        return partial(retrospective_formula, self.kappa, self.norm)
+
+    def _uses_past(self) -> bool:
+        return self.kappa > 0 or self.memory is not None
+
+    def _review_settings(self) -> None:
+        if self.period is not None:
+            self._warn_if_recent(self.period, f"period={self.period}", "a longer period")
+
+    def _review_first_batch(self, output: Tensor) -> None:
+        if self.memory is not None:
+            steps = -(-self.memory // max(len(output), 1))
+            cause = f"memory={self.memory} with batches of {len(output)}"
+            self._warn_if_recent(steps, cause, "the snapshot, DistillWrapper")
+
+    def _review_missing_target(self) -> None:
+        require_target(None)
+
+    def _warn_if_recent(self, steps: int, cause: str, remedy: str) -> None:
+        if steps < SAFE_PERIOD and self.kappa > 0 and self.weight > 0:
+            warnings.warn(
+                f"{cause} renews the past every {steps} steps. With kappa > 0, a period under "
+                f"{SAFE_PERIOD} can destroy training, above all in a model without dropout. "
+                f"Use {remedy} or kappa=0, or check with retroopt.compare.",
+                ShortPeriodWarning,
+                stacklevel=_depth_in_package(),
+            )
+
+
+def _depth_in_package() -> int:
+    """The ``stacklevel`` at which the caller's warning points at the user's own line."""
+    ours = tuple(str(Path(file).parent) for file in (__file__, torch.__file__))
+    frame, depth = inspect.currentframe(), 0
+    while frame is not None and frame.f_code.co_filename.startswith(ours):
+        frame, depth = frame.f_back, depth + 1
+    return depth
