@@ -1,18 +1,42 @@
 """Train PyTorch models by looking back at their own past, and measure whether it helps."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from retroopt._compare.arms import DEFAULT_ARMS, Arm
 from retroopt._data import WithIndex
+from retroopt._extras import needs_extra
 from retroopt._terms.distillation import distillation_loss
 from retroopt._terms.retrospective import retrospective_loss
-from retroopt._version import __version__
+from retroopt._version import __version__ as __version__
 from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.retro import RetroWrapper, ShortPeriodWarning
 
+if TYPE_CHECKING:
+    from retroopt._compare.comparison import Comparison as Comparison
+    from retroopt._compare.runner import compare as compare
+
 __all__ = [
+    "DEFAULT_ARMS",
+    "Arm",
     "DistillWrapper",
     "RetroWrapper",
     "ShortPeriodWarning",
     "WithIndex",
-    "__version__",
     "distillation_loss",
     "retrospective_loss",
 ]
+
+# Imported at first use, so that the rest needs only torch and NumPy: name -> (module, extra).
+_OPTIONAL = {
+    "compare": ("retroopt._compare.runner", "compare"),
+    "Comparison": ("retroopt._compare.comparison", "compare"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _OPTIONAL:
+        raise AttributeError(f"module 'retroopt' has no attribute {name!r}")
+    module, extra = _OPTIONAL[name]
+    with needs_extra(extra):
+        return getattr(import_module(module), name)

@@ -1,0 +1,1 @@
+"""Paired comparisons of arms on a user's own training function."""

@@ -1,0 +1,41 @@
+"""The ways of training that a comparison sets against each other."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from retroopt._wrappers.distill import DistillWrapper
+from retroopt._wrappers.retro import RetroWrapper
+
+Wrap = Callable[..., Any]
+Grid = Mapping[str, Sequence[Any]]
+
+_PLAIN = partial(RetroWrapper, weight=0.0)
+
+
+@dataclass(frozen=True)
+class Arm:
+    """An arm that differs from the others in more than its wrapper.
+
+    Attributes:
+        wrap: Called as ``wrap(optimizer, model)``. By default, plain training.
+        arguments: Extra keyword arguments for the training function, such as a label smoothing.
+        tune: Replaces the comparison's ``tune`` for this arm. It must have as many points.
+    """
+
+    wrap: Wrap = _PLAIN
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    tune: Grid | None = None
+
+
+DEFAULT_ARMS: Mapping[str, Wrap] = MappingProxyType(
+    {
+        "plain": _PLAIN,
+        "retrospective": RetroWrapper,
+        # The default term's first half, 0.1 * (2 + 1) * d(g, y), with no past.
+        "control": partial(RetroWrapper, kappa=0.0, weight=0.3),
+        "distillation": DistillWrapper,
+    }
+)

@@ -1,0 +1,1 @@
+"""The built-in studies behind ``python -m retroopt``."""

@@ -1,0 +1,111 @@
+"""The one training loop of the built-in studies."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from retroopt._compare.arms import Wrap
+from retroopt._studies.angles import AngleLog
+from retroopt._studies.data import Split, Splits
+
+NESTEROV = "nesterov"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train a classifier. The defaults are the paper's for Fashion-MNIST.
+
+    Attributes:
+        momentum: A number, or ``"nesterov"`` for Nesterov's method at 0.9.
+        matched: Scale ``lr`` so that ``lr / (1 - momentum)`` is what it would be at momentum 0.5.
+        drops: Fractions of training at which the learning rate falls to a tenth.
+        reports: How often in all to measure the errors.
+        angles: Also report the angles between the gradients and the momentum buffer.
+    """
+
+    model: Callable[[], nn.Module]
+    steps: int
+    optimizer: str = "sgd"
+    lr: float = 0.1
+    momentum: float | str = 0.5
+    matched: bool = False
+    weight_decay: float = 0.0
+    drops: tuple[float, ...] = ()
+    batch_size: int = 32
+    label_smoothing: float = 0.0
+    augment: Callable[[Tensor], Tensor] | None = None
+    reports: int = 10
+    angles: bool = False
+
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        if self.optimizer == "adam":
+            return torch.optim.Adam(model.parameters(), self.lr, weight_decay=self.weight_decay)
+        momentum = 0.9 if self.momentum == NESTEROV else float(self.momentum)
+        return torch.optim.SGD(
+            model.parameters(),
+            lr=self.lr * (1 - momentum) / 0.5 if self.matched else self.lr,
+            momentum=momentum,
+            nesterov=self.momentum == NESTEROV,
+            weight_decay=self.weight_decay,
+        )
+
+
+def train(
+    data: Splits, recipe: Recipe, seed: int, wrap: Wrap, **changes: Any
+) -> Iterator[dict[str, float]]:
+    """A training function for ``compare``, once ``data`` and ``recipe`` are given."""
+    recipe = replace(recipe, **changes)
+    return fit(recipe.model(), data, recipe, seed, wrap)
+
+
+def fit(
+    model: nn.Module, data: Splits, recipe: Recipe, seed: int, wrap: Wrap
+) -> Iterator[dict[str, float]]:
+    opt = wrap(recipe.build_optimizer(model), model)
+    milestones = [round(fraction * recipe.steps) for fraction in recipe.drops]
+    schedule = torch.optim.lr_scheduler.MultiStepLR(opt, milestones)
+    criterion = partial(F.cross_entropy, label_smoothing=recipe.label_smoothing)
+    report_at = {round(recipe.steps * (i + 1) / recipe.reports) for i in range(recipe.reports)}
+    order, angles = batches(len(data.train.labels), recipe.batch_size, seed), AngleLog()
+
+    for step in range(1, recipe.steps + 1):
+        index = next(order)
+        x, y = data.train.batch(index)
+        if recipe.augment:
+            x = recipe.augment(x)
+        if recipe.angles and step % AngleLog.EVERY == 0:
+            angles.measure(model, opt, x, y)
+        index_option = {"index": index} if opt.memory else {}
+        opt.step(lambda net, x=x: net(x), target=y, criterion=criterion, **index_option)
+        schedule.step()
+        if step in report_at:
+            errors = {"validation_error": data.validation, "test_error": data.test}
+            yield {name: error(model, split) for name, split in errors.items()} | angles.report()
+
+
+def batches(samples: int, batch_size: int, seed: int) -> Iterator[Tensor]:
+    """Full batches of indices without end, reshuffled for each epoch."""
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        shuffled = torch.randperm(samples, generator=generator).split(batch_size)
+        yield from shuffled[: max(1, samples // batch_size)]
+
+
+@torch.no_grad()
+def predict(model: nn.Module, split: Split) -> Tensor:
+    """The outputs for a whole split, in eval mode."""
+    model.eval()
+    starts = range(0, len(split.labels), 250)
+    outputs = torch.cat([model(split.batch(slice(start, start + 250))[0]) for start in starts])
+    model.train()
+    return outputs
+
+
+def error(model: nn.Module, split: Split) -> float:
+    """In percent."""
+    return 100 * (predict(model, split).argmax(1) != split.labels).double().mean().item()
