@@ -113,8 +113,8 @@ def execute(train: Train, job: Job) -> dict[str, Any]:
 
 @contextmanager
 def _seeded(seed: int, threads: int) -> Iterator[None]:
-    streams = [randomness.TORCH_CPU, randomness.PYTHON, randomness.NUMPY]
-    states, own_threads = [stream.get_state() for stream in streams], torch.get_num_threads()
+    states = randomness.save([randomness.TORCH_CPU, randomness.PYTHON, randomness.NUMPY])
+    own_threads = torch.get_num_threads()
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
@@ -123,7 +123,7 @@ def _seeded(seed: int, threads: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(own_threads)
-        randomness.rewind(streams, states)
+        randomness.rewind(states)
 
 
 def _metrics(report: Any) -> Metrics:

@@ -5,12 +5,14 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from retroopt import _checks
-from retroopt._past.pending import PendingWrites, from_all_ranks
+from retroopt._distributed import from_all_ranks
+from retroopt._past.pending import PendingWrites
 from retroopt._past.source import Request, Source
 from retroopt._terms.evaluate import working_dtype
 
@@ -53,9 +55,9 @@ class Memory(Source):
         if self._tables is None:
             return torch.zeros_like(output), output.new_zeros(len(output), dtype=torch.bool)
         outputs, mass = self._tables
-        index = index.to(outputs.device, non_blocking=not outputs.is_cpu)
-        past, seen = outputs.index_select(0, index), mass.index_select(0, index) > 0
-        return past.to(output.device), seen.to(output.device)
+        rows = _quick(_to_table(index, outputs))
+        past, seen = _rows(_quick(outputs), rows), _quick(mass)[rows] > 0
+        return _to_tensor(past, output), _to_tensor(seen, output)
 
     def note(self, request: Request, term: Tensor | None, step: int) -> None:
         if torch.is_grad_enabled():
@@ -75,16 +77,15 @@ class Memory(Source):
         index, output = writes or (torch.zeros(0, dtype=torch.int64), outputs[:0])
         if dist.is_available() and dist.is_initialized():
             device = self._output_device
-            index, output = from_all_ranks(index.to(device), output.to(device), self._process_group)
-        index = index.to(outputs.device, non_blocking=not outputs.is_cpu)
-        output, written = _merge_duplicates(index, output.to(outputs))
-
-        old_mass = mass.index_select(0, index)
-        gain = (1 - self._settings["decay"]) * written
-        new_mass = old_mass + gain * (1 - old_mass)
-        share = (gain / new_mass).nan_to_num(0.0).view(-1, *[1] * (output.ndim - 1))
-        outputs.index_copy_(0, index, outputs.index_select(0, index).lerp(output, share))
-        mass.index_copy_(0, index, new_mass)
+            parts = from_all_ranks([index.to(device), output.to(device)], self._process_group)
+            index, output = map(torch.cat, parts)
+        index, output = _to_table(index, outputs), output.to(outputs)
+        written: Any = 1.0
+        if not (outputs.is_cpu and _is_distinct_and_finite(index, output)):
+            output, written = map(_quick, _merge_duplicates(index, output))
+        _blend(
+            *map(_quick, (outputs, mass, index, output)), (1 - self._settings["decay"]) * written
+        )
 
     def abandon(self, *, only_backpropagated: bool = False) -> None:
         self._pending.drop(only_backpropagated=only_backpropagated)
@@ -132,6 +133,8 @@ class Memory(Source):
                 f"index holds {found[0] if found[0] < 0 else found[1]}, outside the range 0 to "
                 f"{self._size - 1}. Build the wrapper with memory=len(dataset)."
             )
+        if found is None and not tensor.is_meta:  # Fails on the device; indexing would wrap around.
+            torch._assert_async((tensor >= 0).all(), "index must not be negative")
         return tensor
 
     def _follow(self, output: Tensor) -> None:
@@ -155,6 +158,41 @@ class Memory(Source):
         if outputs.dtype is not dtype or outputs.device != device:
             with torch.inference_mode(False):
                 self._tables = outputs.to(device, dtype), mass.to(device, dtype)
+
+
+def _quick(values: Any) -> Any:
+    """A CPU tensor as a NumPy view, which is several times cheaper to index and to do sums with."""
+    return values.numpy() if isinstance(values, Tensor) and values.is_cpu else values
+
+
+def _rows(table: Any, index: Any) -> Any:
+    return table.index_select(0, index) if isinstance(table, Tensor) else table.take(index, 0)
+
+
+def _to_tensor(values: Any, like: Tensor) -> Tensor:
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    return tensor if tensor.device == like.device else tensor.to(like.device)
+
+
+def _to_table(index: Tensor, table: Tensor) -> Tensor:
+    if index.device == table.device:
+        return index
+    return index.to(table.device, non_blocking=index.is_cpu)
+
+
+def _blend(outputs: Any, mass: Any, index: Any, new: Any, gain: Any) -> None:
+    """Move the averages at ``index`` toward ``new``. It takes tensors and arrays alike."""
+    old_mass = mass[index]
+    mass[index] = new_mass = old_mass + gain * (1 - old_mass)
+    share = gain / (new_mass + (new_mass == 0))
+    if new.ndim == 2:
+        share = share[:, None]
+    outputs[index] = (1 - share) * _rows(outputs, index) + share * new
+
+
+def _is_distinct_and_finite(index: Tensor, output: Tensor) -> bool:
+    ordered = np.sort(index.numpy())
+    return bool((ordered[1:] != ordered[:-1]).all() and np.isfinite(output.numpy()).all())
 
 
 def _merge_duplicates(index: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,6 @@ gradients: when those are cleared without a step, the outputs are dropped too.
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from retroopt._past import sharding
@@ -57,23 +56,3 @@ class PendingWrites:
             for group in self._optimizer.param_groups
             for parameter in group["params"]
         )
-
-
-def from_all_ranks(
-    index: Tensor, output: Tensor, group: "dist.ProcessGroup | None"
-) -> tuple[Tensor, Tensor]:
-    """Join every rank's writes, in rank order. Ranks may bring different numbers of them."""
-
-    def gather(tensor: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(parts, tensor, group)
-        return parts
-
-    sizes = torch.cat(gather(index.new_full((1,), len(index)))).tolist()
-
-    def join(tensor: Tensor) -> Tensor:
-        padding = tensor.new_zeros(max(sizes) - len(tensor), *tensor.shape[1:])
-        parts = gather(torch.cat([tensor, padding]))
-        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
-
-    return join(index), join(output)

@@ -1,5 +1,6 @@
 """Give the past pass random numbers of its own, and leave the live streams where they were."""
 
+import pickle
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,11 @@ class Stream(NamedTuple):
     set_state: Callable[[Any], object]
     seed: Callable[[int], object]
 
+    def position(self) -> bytes:
+        """Changes whenever a number is drawn."""
+        state = self.get_state()
+        return state.numpy().tobytes() if torch.is_tensor(state) else pickle.dumps(state)
+
 
 _cpu = torch.default_generator
 TORCH_CPU = Stream(_cpu.get_state, _cpu.set_state, _cpu.manual_seed)
@@ -26,23 +32,24 @@ def device_streams(devices: set[torch.device]) -> list[Stream]:
     return [_accelerator(device) for device in devices if device.type not in ("cpu", "meta")]
 
 
-def fork(streams: list[Stream], salt: tuple[int, ...]) -> list[Any]:
-    """Reseed the streams, and return the states to ``rewind`` them to.
+def save(streams: list[Stream]) -> list[tuple[Stream, Any]]:
+    return [(stream, stream.get_state()) for stream in streams]
 
-    Without the reseeding, the past pass would draw the very dropout masks that the next live pass
-    draws. The seed follows from torch's CPU stream, which must be among the streams, and from
-    ``salt``, because that stream may stand still while a model trains on a GPU.
+
+def rewind(saved: list[tuple[Stream, Any]]) -> None:
+    for stream, state in saved:
+        stream.set_state(state)
+
+
+def reseed(streams: list[Stream], salt: tuple[int, ...]) -> None:
+    """Without this, the past pass would draw the very dropout masks that the next live pass draws.
+
+    The seed follows from torch's CPU stream, and from ``salt``, because that stream may stand still
+    while a model trains on a GPU.
     """
-    states = [stream.get_state() for stream in streams]
     seed = hash((torch.randint(1 << 31, (), device="cpu").item(), *salt)) % (1 << 32)
     for stream in streams:
         stream.seed(seed)
-    return states
-
-
-def rewind(streams: list[Stream], states: list[Any]) -> None:
-    for stream, state in zip(streams, states, strict=True):
-        stream.set_state(state)
 
 
 def _accelerator(device: torch.device) -> Stream:

@@ -1,7 +1,6 @@
 """Run a closure on the live module with other weights, and leave no trace on the module."""
 
 import copy
-import pickle
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -40,6 +39,7 @@ class Sandbox:
         self._keys = [(f"{position[id(s.owner)]}.{s.attribute}", s.name) for s in layout.slots]
         devices = {parameter.device for parameter in layout.parameters.values()}
         self._streams = [randomness.TORCH_CPU, *randomness.device_streams(devices)]
+        self._draws = False  # Whether any rehearsal drew a random number.
         self._rehearsed: set[object] = set()
         self._written: dict[tuple[int, str], nn.Module] = {}
 
@@ -61,7 +61,7 @@ class Sandbox:
 
         def body() -> Any:
             if rehearsal:
-                return self._rehearse(closure)
+                return self._rehearse(closure, streams)
             for (_, name), module in self._written.items():
                 _shield(module, name)
             if train:  # Any normalisation layer may have left eval mode since the rehearsal.
@@ -74,10 +74,12 @@ class Sandbox:
         keep_flags = train and self._net.training
         hooked = bool(module_internals._global_forward_hooks)
         live = [module.__dict__ for module in self._modules]
-        states = randomness.fork(streams, salt)
+        random_states = randomness.save(streams)
         grad, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
         fast_attention = torch.backends.mha.get_fastpath_enabled()
         try:
+            if rehearsal or train or self._draws:
+                randomness.reseed(streams, salt)
             for module, attributes in zip(self._modules, live, strict=True):
                 stand_in = attributes.copy()
                 stand_in["_buffers"] = attributes["_buffers"].copy()
@@ -98,11 +100,11 @@ class Sandbox:
             torch.set_grad_enabled(grad)
             for module, attributes in zip(self._modules, live, strict=True):
                 _set_attribute(module, "__dict__", attributes)
-            randomness.rewind(streams, states)
+            randomness.rewind(random_states)
         self._rehearsed.add(kind)
         return result
 
-    def _rehearse(self, closure: ForwardClosure) -> Any:
+    def _rehearse(self, closure: ForwardClosure, streams: list[randomness.Stream]) -> Any:
         with torch.inference_mode(False), torch.no_grad():  # Inference tensors have no version.
             copies = [
                 (module, name, *pair, getattr(pair[1], "_version", None))
@@ -110,14 +112,12 @@ class Sandbox:
                 for name in (*module._buffers, *(vars(module).keys() - _BOOKKEEPING))
                 if (pair := _shield(module, name))
             ]
-        others = (randomness.PYTHON, randomness.NUMPY)
-        before = [pickle.dumps(stream.get_state()) for stream in others]
+        positions = {stream: stream.position() for stream in streams}
 
         result = audited(closure, self._net, self._modules)
 
-        for stream, state in zip(others, before, strict=True):
-            if stream not in self._streams and pickle.dumps(stream.get_state()) != state:
-                self._streams = [*self._streams, stream]
+        if drawn := [stream for stream in streams if stream.position() != positions[stream]]:
+            self._streams, self._draws = list({*self._streams, *drawn}), True
         for module, name, *evidence in copies:
             if _may_be_written(*evidence):
                 self._written[id(module), name] = module

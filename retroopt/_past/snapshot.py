@@ -18,7 +18,12 @@ class Snapshot(Source):
     """Every ``period`` steps, ``past = decay * past + (1 - decay) * now``; buffers are copied."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, settings: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        settings: Mapping[str, Any],
+        *,
+        compile: bool,
     ) -> None:
         self._model, self._optimizer, self._settings = model, optimizer, settings
         self._saved: dict[str, Tensor] = {}
@@ -27,6 +32,13 @@ class Snapshot(Source):
         self._passes = 0  # In this step.
         self._layout: Layout | None = Layout(model)
         self._sandbox: Sandbox | None = None
+        self._compile = compile
+        self._compiled: Callable[[ForwardClosure, nn.Module], Any] | None = None
+        if compile and self._layout.sharded:
+            raise ValueError(
+                "compile=True cannot capture a model under fully_shard. Leave it out, and compile "
+                "the model's blocks before sharding them."
+            )
 
     def check(self, request: Request, *, first: bool) -> Request:
         if request.index is not None:
@@ -59,7 +71,11 @@ class Snapshot(Source):
             self._passes += 1
         train, salt = self._settings["past_mode"] == "train", (step, self._passes)
         if not layout.sharded:
-            return self._sandbox.run(closure, tensors, train=train, salt=salt)
+            if self._compile and self._compiled is None:
+                from retroopt._past.compiled import CompiledCall
+
+                self._compiled = CompiledCall()
+            return self._sandbox.run(closure, tensors, train=train, salt=salt, call=self._compiled)
         shards = [(layout.parameters[n], t) for n, t in tensors.items() if sharding.is_sharded(t)]
         whole = {
             name: tensor for name, tensor in tensors.items() if not sharding.is_sharded(tensor)
@@ -117,7 +133,7 @@ class Snapshot(Source):
         return install
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_layout": None, "_sandbox": None}
+        return vars(self) | {"_layout": None, "_sandbox": None, "_compiled": None}
 
     def _is_due(self, step: int) -> bool:
         period = self._settings["period"]

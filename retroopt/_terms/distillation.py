@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from retroopt import _checks
-from retroopt._terms.evaluate import evaluate
+from retroopt._terms import closed_form
+from retroopt._terms.evaluate import Term, evaluate
 from retroopt._terms.task import IGNORE_INDEX, Activation, Reduction, class_dim, read_task
 
 
@@ -43,12 +44,16 @@ def distillation_loss(
         >>> distillation_loss(now, past, temperature=1.0, activation="softmax")
         tensor(0.6931)
     """
-    formula = partial(distillation_formula, _checks.positive("temperature", temperature))
-    task = read_task(output, target, activation, reduction, ignore_index)
-    return evaluate(formula, output, past_output, task)
+    term = distillation(_checks.positive("temperature", temperature))
+    task = read_task(output, target, activation, reduction, ignore_index, needs_target=False)
+    return evaluate(term, output, past_output, task)
 
 
-def distillation_formula(
+def distillation(temperature: float) -> Term:
+    return Term(partial(_formula, temperature), partial(closed_form.distillation, temperature))
+
+
+def _formula(
     temperature: float, output: Tensor, past: Tensor, target: Tensor | None, activation: Activation
 ) -> Tensor:
     if activation == "identity":

@@ -1,12 +1,13 @@
 """Apply a term's formula to a batch: precision, ignored positions, reduction, large outputs."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from retroopt import _checks
+from retroopt._terms import closed_form
 from retroopt._terms.task import Activation, Task
 
 Formula = Callable[[Tensor, Tensor, Tensor | None, Activation], Tensor]
@@ -15,13 +16,19 @@ Formula = Callable[[Tensor, Tensor, Tensor | None, Activation], Tensor]
 CHUNK_ELEMENTS = 1 << 22
 
 
+class Term(NamedTuple):
+    formula: Formula
+    closed_form: closed_form.ClosedForm | None
+    """A quicker way to the same result under softmax, if there is one."""
+
+
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """Half precision is too coarse for differences of probabilities, and for moving averages."""
     return torch.float64 if tensor.dtype is torch.float64 else torch.float32
 
 
 def evaluate(
-    formula: Formula,
+    term: Term,
     output: Tensor,
     past: Tensor,
     task: Task,
@@ -36,6 +43,29 @@ def evaluate(
             f" {tuple(output.shape)} on {output.device}. Compute both in the same way, on the same"
             " batch. If the model's output differs in eval mode, pass past_mode='train'."
         )
+    if past.requires_grad:
+        past = past.detach()
+    activation, reduction, target, counted = task
+    if (
+        term.closed_form is None
+        or activation != "softmax"
+        or reduction == "none"
+        or counted is not None
+        or not closed_form.applies(output, past, target)
+    ):
+        return _by_autograd(term.formula, output, past, task, weight, seen)
+    scale = weight / output.shape[0] if reduction == "mean" else weight
+    total: Tensor = closed_form.WeightedSum.apply(
+        output,
+        (term.closed_form, past, target, scale if seen is None else seen.numpy() * scale),
+        lambda output: _by_autograd(term.formula, output, past, task, weight, seen),
+    )
+    return total
+
+
+def _by_autograd(
+    formula: Formula, output: Tensor, past: Tensor, task: Task, weight: float, seen: Tensor | None
+) -> Tensor:
     activation, reduction, target, counted = task
 
     def at_positions(output: Tensor, past: Tensor, target: Tensor | None) -> Tensor:
@@ -46,8 +76,6 @@ def evaluate(
             target = target.to(dtype)
         return formula(output, past, target, activation)
 
-    if past.requires_grad:
-        past = past.detach()
     large = output.ndim > 1 and output.numel() > CHUNK_ELEMENTS
     if large and not (target is not None and target.requires_grad):
         values: Tensor = _InChunks.apply(at_positions, output, past, target)

@@ -6,7 +6,8 @@ from typing import Literal
 from torch import Tensor
 
 from retroopt import _checks
-from retroopt._terms.evaluate import evaluate
+from retroopt._terms import closed_form
+from retroopt._terms.evaluate import Term, evaluate
 from retroopt._terms.task import IGNORE_INDEX, Activation, Reduction, class_dim, read_task
 
 Norm = Literal["l1", "l2"]
@@ -48,22 +49,17 @@ def retrospective_loss(
         >>> retrospective_loss(now, past, target, activation="identity")
         tensor(-3.)
     """
-    formula = partial(
-        retrospective_formula,
-        _checks.non_negative("kappa", kappa),
-        _checks.one_of("norm", norm, NORMS),
-    )
-    require_target(target)
-    task = read_task(output, target, activation, reduction, ignore_index)
-    return evaluate(formula, output, past_output, task)
+    term = retrospective(_checks.non_negative("kappa", kappa), _checks.one_of("norm", norm, NORMS))
+    task = read_task(output, target, activation, reduction, ignore_index, needs_target=True)
+    return evaluate(term, output, past_output, task)
 
 
-def require_target(target: Tensor | None) -> None:
-    if target is None:
-        raise TypeError("target is None, but the retrospective term needs one. Pass the labels.")
+def retrospective(kappa: float, norm: Norm) -> Term:
+    quick = partial(closed_form.retrospective_l1, kappa) if norm == "l1" else None
+    return Term(partial(_formula, kappa, norm), quick)
 
 
-def retrospective_formula(
+def _formula(
     kappa: float,
     norm: Norm,
     output: Tensor,

@@ -1,5 +1,6 @@
 """Read the kind of task from an output and its target. Nothing is guessed or broadcast."""
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -53,6 +54,7 @@ def read_task(
     reduction: Reduction = "mean",
     ignore_index: int = IGNORE_INDEX,
     *,
+    needs_target: bool,
     may_sync: bool = False,
 ) -> Task:
     """Check a batch. Target values on an accelerator are read only if ``may_sync``."""
@@ -62,6 +64,8 @@ def read_task(
     if not isinstance(ignore_index, int):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}.")
     if target is None:
+        if needs_target:
+            raise TypeError("target is None, but the retrospective term needs it. Pass the labels.")
         return Task(_stated(activation, output, "There is no target"), reduction, None, None)
     if not isinstance(target, Tensor):
         raise TypeError(f"target must be a tensor, got {type(target).__name__}. Use torch.tensor.")
@@ -74,11 +78,17 @@ def read_task(
         activation = _stated(activation, output, "target has the output's own shape")
         return Task(activation, reduction, *_dense(target, activation, ignore_index, may_sync))
 
-    labels, counted = _class_indices(output, target, ignore_index, may_sync)
+    labels = _class_indices(output, target)
+    # An embedding's labels say nothing of its size, and only mark ignored samples.
+    any_label = activation == "identity" and not needs_target
+    allowed = (-math.inf, math.inf) if any_label else (0, output.shape[class_dim(output)] - 1)
+    labels, counted = _drop_ignored(labels, ignore_index, allowed, may_sync)
     if activation is None or activation == "softmax":
         return Task("softmax", reduction, labels, counted)
     dim = class_dim(output)
-    one_hot = torch.zeros_like(output).scatter(dim, labels.unsqueeze(dim), 1.0)
+    one_hot = None
+    if needs_target:
+        one_hot = torch.zeros_like(output).scatter(dim, labels.unsqueeze(dim), 1.0)
     if counted is not None:
         counted = counted.unsqueeze(dim).expand_as(output)
     return Task(activation, reduction, one_hot, counted)
@@ -99,9 +109,7 @@ def _stated(activation: Activation | None, output: Tensor, situation: str) -> Ac
     return activation
 
 
-def _class_indices(
-    output: Tensor, target: Tensor, ignore_index: int, may_sync: bool
-) -> tuple[Tensor, Tensor | None]:
+def _class_indices(output: Tensor, target: Tensor) -> Tensor:
     if output.ndim == 0 or target.shape != positions(output, "softmax"):
         raise _mismatch(
             output,
@@ -109,8 +117,7 @@ def _class_indices(
             "Pass a target of the output's shape, or class indices of that shape less dimension 1."
             " If the classes come last, flatten: output.flatten(0, -2) and target.flatten().",
         )
-    classes = output.shape[class_dim(output)]
-    if classes < 2:
+    if output.shape[class_dim(output)] < 2:
         raise _mismatch(
             output,
             target,
@@ -123,7 +130,7 @@ def _class_indices(
                 output, target, f"Class indices must be integers, not {target.dtype}: use .long()."
             )
         target = target.long()
-    return _drop_ignored(target, ignore_index, (0, classes - 1), may_sync)
+    return target
 
 
 def _dense(

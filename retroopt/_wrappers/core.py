@@ -1,25 +1,25 @@
 """The clock and the two ways to train, shared by both wrappers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from retroopt import _checks
 from retroopt._past.memory import Memory
 from retroopt._past.sandbox import ForwardClosure
 from retroopt._past.snapshot import Snapshot, check_forward_closure
 from retroopt._past.source import Request, Source
-from retroopt._terms.evaluate import Formula, evaluate, working_dtype
+from retroopt._terms.evaluate import Term, evaluate, working_dtype
 from retroopt._terms.task import Activation, Task, positions, read_task
 from retroopt._wrappers import checkpoint, closures
 from retroopt._wrappers.proxy import OptimizerProxy, with_step_hooks
 from retroopt._wrappers.settings import Setting, checked, no_effect
+from retroopt._wrappers.whole_step import whole_step
 
 PastMode = Literal["eval", "train"]
 
@@ -50,6 +50,7 @@ class PastWrapper(OptimizerProxy):
 
     _method: str
     """The name of the term, in checkpoints."""
+    _needs_target: bool
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class PastWrapper(OptimizerProxy):
     ) -> None:
         super().__init__(optimizer)
         _check_pair(optimizer, model)
+        _checks.one_of("compile", compile, (False, True))
         self._model = model
         self._settings = checked(settings)
         self._progress = _Progress()
@@ -71,7 +73,7 @@ class PastWrapper(OptimizerProxy):
             for name, value in (("memory_device", memory_device), ("process_group", process_group)):
                 if value is not None:
                     raise no_effect(name, value, with_memory=False)
-            self._source = Snapshot(model, optimizer, self._settings)
+            self._source = Snapshot(model, optimizer, self._settings, compile=compile)
         else:
             if compile:
                 raise no_effect("compile", compile, with_memory=True)
@@ -94,9 +96,10 @@ class PastWrapper(OptimizerProxy):
         return active
 
     @property
-    def last_term(self) -> Tensor | None:
-        """The latest weighted term, detached and on its device. None before the first."""
-        return self._progress.last_term
+    def last_term(self) -> Tensor:
+        """The latest weighted term, detached and on its device. It is zero while not active."""
+        term = self._progress.last_term
+        return torch.zeros(()) if term is None else term
 
     @torch._disable_dynamo
     def loss(
@@ -119,9 +122,11 @@ class PastWrapper(OptimizerProxy):
         """
         request, task = self._read(Request(output, closure, index), target, options)
         term = self._term(request, task)
+        # A copy, because the caller may add to the term in place.
+        self._progress.last_term = None if term is None else term.detach().clone()
         if term is None:
-            term = _zero(output, task, requires_grad=True).clone()  # Not a leaf, so += works.
-        self._note(request, term.detach().clone(), term)
+            term = _zero(output, task)
+        self._note(request, term)
         return term
 
     @torch._disable_dynamo
@@ -161,7 +166,7 @@ class PastWrapper(OptimizerProxy):
         if closure is not None:
             closures.refuse_under_grad_scaler()
         if target is not None:
-            return self._whole_step(closure, target, criterion, index, options)
+            return whole_step(self, closure, target, criterion, index, options)
         if criterion is not None or index is not None or options:
             raise TypeError(
                 "target is missing: step() takes criterion=, index= and the term's options only "
@@ -187,7 +192,7 @@ class PastWrapper(OptimizerProxy):
 
     # What differs between the wrappers.
 
-    def _formula(self) -> Formula:
+    def _build_term(self) -> Term:
         raise NotImplementedError
 
     def _uses_past(self) -> bool:
@@ -198,9 +203,6 @@ class PastWrapper(OptimizerProxy):
 
     def _review_first_batch(self, output: Tensor) -> None:
         """Called before the first batch is used."""
-
-    def _review_missing_target(self) -> None:
-        """Called for a batch with no target."""
 
     # Algorithm 1.
 
@@ -215,7 +217,7 @@ class PastWrapper(OptimizerProxy):
         past, seen = request.output, None
         if self._uses_past():
             past, seen = self._source.recall(request, self._progress.steps + 1)
-        return evaluate(self._formula(), request.output, past, task, self.weight, seen)
+        return evaluate(self._build_term(), request.output, past, task, self.weight, seen)
 
     def _advance(self, closure: Callable[[], Any] | None) -> Any:
         """Lines 12 to 15: the past takes the weights from before the update."""
@@ -246,58 +248,6 @@ class PastWrapper(OptimizerProxy):
         progress.steps, progress.asked_since_step = step, False
         return loss
 
-    def _whole_step(
-        self,
-        closure: ForwardClosure | None,
-        target: Tensor,
-        criterion: Callable[[Tensor, Tensor], Tensor] | None,
-        index: Any,
-        options: dict[str, Any],
-    ) -> Tensor:
-        first = not self._progress.inputs_checked
-        if first or not callable(closure):
-            check_forward_closure(closure)
-        assert closure is not None
-        if not callable(criterion):
-            raise TypeError(
-                f"criterion must be the task loss, such as F.cross_entropy, got {criterion!r}."
-            )
-        if options.get("reduction") == "none":
-            raise ValueError("reduction='none' leaves step() no scalar. Use opt.loss() instead.")
-        if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
-            options = {"ignore_index": criterion.ignore_index} | options
-        wrappers = list(self._nest())
-        # Among nested wrappers, the indices are for those with a memory.
-        indexed = [w for w in wrappers if w.memory is not None] or wrappers
-        task_losses = []
-
-        def differentiate() -> Tensor:
-            output = closure(self._model)
-            calls = [
-                w._read(Request(output, closure, index if w in indexed else None), target, options)
-                for w in wrappers
-            ]
-            total = task_loss = criterion(output, target)
-            if task_loss.numel() != 1:
-                raise ValueError(
-                    f"criterion must return one number, got shape {tuple(task_loss.shape)}. Use "
-                    "its reduction='mean'."
-                )
-            for wrapper, (request, task) in zip(wrappers, calls, strict=True):
-                term = wrapper._term(request, task)
-                wrapper._note(request, _zero(output, task) if term is None else term.detach(), None)
-                total = total if term is None else total + term
-            self.zero_grad()
-            total.backward()
-            task_losses.append(task_loss.detach())
-            return total
-
-        for wrapper in wrappers:
-            wrapper._source.abandon()
-        with _buffers_restored_on_error(self._model) if first else nullcontext():
-            self._advance(differentiate)
-        return task_losses[0]
-
     def _read(
         self, request: Request, target: Tensor | None, options: dict[str, Any]
     ) -> tuple[Request, Task]:
@@ -310,9 +260,9 @@ class PastWrapper(OptimizerProxy):
             )
         if options.get("activation") is None:
             options = options | {"activation": self.activation}
-        if target is None:
-            self._review_missing_target()
-        task = read_task(request.output, target, **options, may_sync=first)
+        task = read_task(
+            request.output, target, **options, needs_target=self._needs_target, may_sync=first
+        )
         if self.memory is not None and task.activation == "softmax" and request.output.ndim == 1:
             raise ValueError(
                 f"memory= needs softmax outputs of shape (N, C), got {tuple(request.output.shape)}."
@@ -323,9 +273,8 @@ class PastWrapper(OptimizerProxy):
             self._review_first_batch(request.output)
         return request, task
 
-    def _note(self, request: Request, value: Tensor, term: Tensor | None) -> None:
+    def _note(self, request: Request, term: Tensor | None) -> None:
         progress = self._progress
-        progress.last_term = value
         if torch.is_grad_enabled():
             progress.inputs_checked = progress.asked_ever = progress.asked_since_step = True
             if not progress.repeating:
@@ -348,10 +297,9 @@ class PastWrapper(OptimizerProxy):
             group.get("lr") == 0 for group in self.param_groups
         )
 
-    def _nest(self) -> Iterator["PastWrapper"]:
-        yield self
-        if isinstance(self.base, PastWrapper):
-            yield from self.base._nest()
+    def _nest(self) -> list["PastWrapper"]:
+        """This wrapper, and those directly inside it."""
+        return [self, *self.base._nest()] if isinstance(self.base, PastWrapper) else [self]
 
     def _snapshot(self, method: str) -> Snapshot:
         if not isinstance(self._source, Snapshot):
@@ -398,22 +346,8 @@ def _check_pair(optimizer: Optimizer, model: nn.Module) -> None:
         )
 
 
-def _zero(output: Tensor, task: Task, *, requires_grad: bool = False) -> Tensor:
+def _zero(output: Tensor, task: Task) -> Tensor:
     """The term while it is off. It is not tied to the model, so it cannot change a gradient."""
     shape = positions(output, task.activation) if task.reduction == "none" else ()
-    return torch.zeros(
-        shape, dtype=working_dtype(output), device=output.device, requires_grad=requires_grad
-    )
-
-
-@contextmanager
-def _buffers_restored_on_error(model: nn.Module) -> Iterator[None]:
-    """Shapes can only be checked after a forward pass, which has moved BatchNorm's statistics."""
-    saved = [(buffer, buffer.clone()) for buffer in model.buffers() if not is_lazy(buffer)]
-    try:
-        yield
-    except Exception:
-        with torch.no_grad():
-            for buffer, value in saved:
-                buffer.copy_(value)
-        raise
+    leaf = torch.zeros(shape, dtype=working_dtype(output), device=output.device, requires_grad=True)
+    return leaf.clone()  # A leaf would refuse +=.

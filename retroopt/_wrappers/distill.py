@@ -1,14 +1,12 @@
 """The wrapper for distillation from the model's own past."""
 
-from functools import partial
-
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from retroopt._terms.distillation import distillation_formula
-from retroopt._terms.evaluate import Formula
+from retroopt._terms.distillation import distillation
+from retroopt._terms.evaluate import Term
 from retroopt._terms.task import Activation
 from retroopt._wrappers.core import PastMode, PastWrapper
 from retroopt._wrappers.settings import Setting
@@ -55,6 +53,7 @@ class DistillWrapper(PastWrapper):
     decay = Setting[float]()
 
     _method = "distillation"
+    _needs_target = False
 
     def __init__(
         self,
@@ -93,5 +92,5 @@ class DistillWrapper(PastWrapper):
             process_group=process_group,
         )
 
-    def _formula(self) -> Formula:
-        return partial(distillation_formula, self.temperature)
+    def _build_term(self) -> Term:
+        return distillation(self.temperature)

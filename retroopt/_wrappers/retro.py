@@ -2,7 +2,6 @@
 
 import inspect
 import warnings
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from retroopt._terms.evaluate import Formula
-from retroopt._terms.retrospective import Norm, require_target, retrospective_formula
+from retroopt._terms.evaluate import Term
+from retroopt._terms.retrospective import Norm, retrospective
 from retroopt._terms.task import Activation
 from retroopt._wrappers.core import PastMode, PastWrapper
 from retroopt._wrappers.settings import Setting, no_effect
@@ -60,6 +59,7 @@ class RetroWrapper(PastWrapper):
     period = Setting[int | None]()
 
     _method = "retrospective"
+    _needs_target = True
 
     def __init__(
         self,
@@ -101,8 +101,8 @@ class RetroWrapper(PastWrapper):
             raise no_effect("period", period, with_memory=True)
         self._review_settings()
 
-    def _formula(self) -> Formula:
-        return partial(retrospective_formula, self.kappa, self.norm)
+    def _build_term(self) -> Term:
+        return retrospective(self.kappa, self.norm)
 
     def _uses_past(self) -> bool:
         return self.kappa > 0 or self.memory is not None
@@ -116,9 +116,6 @@ class RetroWrapper(PastWrapper):
             steps = -(-self.memory // max(len(output), 1))
             cause = f"memory={self.memory} with batches of {len(output)}"
             self._warn_if_recent(steps, cause, "the snapshot, DistillWrapper")
-
-    def _review_missing_target(self) -> None:
-        require_target(None)
 
     def _warn_if_recent(self, steps: int, cause: str, remedy: str) -> None:
         if steps < SAFE_PERIOD and self.kappa > 0 and self.weight > 0:

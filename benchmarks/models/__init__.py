@@ -1,0 +1,1 @@
+"""Networks that no library provides in the form that the papers use."""

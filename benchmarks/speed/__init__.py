@@ -1,0 +1,1 @@
+"""What looking back costs, beside the plain step and the best loop written by hand."""

@@ -1,0 +1,127 @@
+"""Time every arm on one workload."""
+
+import warnings
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.speed import arms, timing
+from benchmarks.speed.workloads import WORKLOADS
+from retroopt import ShortPeriodWarning, distillation_loss, retrospective_loss
+
+PERIOD = 50
+
+
+def measure(name: str, arm_names: list[str], device: torch.device, budget: float) -> dict[str, Any]:
+    warnings.simplefilter("ignore", ShortPeriodWarning)
+    torch.compiler.reset()
+    bench = _bench(name, device)
+    if bench.labels.max() > 100:  # A table of ten million such rows would not fit.
+        arm_names = [arm for arm in arm_names if "memory" not in arm]
+    built = {arm: arms.ARMS[arm](bench) for arm in arm_names}
+    start_up = {arm: timing.seconds(built[arm].step, device, 4) * 4 for arm in built}
+
+    times = timing.interleaved({arm: built[arm].step for arm in built}, device, budget)
+    for arm, (_, refresh) in built.items():
+        if refresh is not None:
+            share = median(timing.seconds(refresh, device) for _ in range(5)) / PERIOD
+            times[arm] = [step + share for step in times[arm]]
+
+    results = {}
+    for arm in built:
+        by_hand = f"{arm.split()[0]} by hand"
+        results[arm] = {
+            "to_plain": timing.paired_ratio(times[arm], times["plain"]),
+            "to_hand": timing.paired_ratio(times[arm], times[by_hand])
+            if by_hand in times
+            else None,
+            "start_up_seconds": round(start_up[arm], 2),
+            "peak_bytes": timing.peak_bytes(partial(_two_steps, arm, bench), device)
+            if arm in ("plain", "retro by hand", "retro step()")
+            else None,
+        }
+    return {
+        "plain_seconds": median(times["plain"]),
+        "rounds": len(times["plain"]),
+        "floor_seconds": _floor(bench, device),
+        "arms": results,
+    }
+
+
+def large_logits(device: torch.device, rows: int = 4096, classes: int = 50257) -> dict[str, Any]:
+    """Each term's peak memory and time, beside those of the task loss alone."""
+    labels = torch.randint(classes, (rows,), device=device)
+    output = torch.randn(rows, classes, device=device, requires_grad=True)
+    terms = {
+        "plain": None,
+        "retro by hand": arms.retrospective_by_hand,
+        "retro": retrospective_loss,
+        "distill by hand": arms.distillation_by_hand,
+        "distill": distillation_loss,
+    }
+
+    def work(term: Any) -> None:
+        loss = nn.functional.cross_entropy(output, labels)
+        if term is not None:  # The past output is part of what a term costs.
+            loss = loss + term(output, output.detach() * 0.9, labels)
+        torch.autograd.grad(loss, output)
+
+    return {
+        name: {
+            "peak_bytes": timing.peak_bytes(partial(work, term), device),
+            "seconds": min(timing.seconds(partial(work, term), device) for _ in range(2)),
+        }
+        for name, term in terms.items()
+    }
+
+
+def _bench(name: str, device: torch.device) -> arms.Bench:
+    torch.manual_seed(0)
+    model, inputs, bf16 = WORKLOADS[name]()
+    model, inputs = model.to(device), tuple(tensor.to(device) for tensor in inputs)
+
+    def forward(net: nn.Module) -> Tensor:
+        output: Tensor = net(*inputs)
+        return output
+
+    def forward_bf16(net: nn.Module) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16):
+            return forward(net)
+
+    with torch.no_grad():
+        rows, classes = forward(model).shape
+    # So slow that the one batch is never fitted, which would bring in slow subnormal numbers.
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.5)
+    labels = torch.randint(classes, (rows,), device=device)
+    return arms.Bench(model, optimizer, forward_bf16 if bf16 else forward, labels)
+
+
+def _two_steps(arm: str, bench: arms.Bench) -> None:
+    """From building the arm, so that its copy of the weights counts."""
+    step = arms.ARMS[arm](bench).step
+    step()
+    step()
+    bench.optimizer.zero_grad()
+
+
+def _floor(bench: arms.Bench, device: torch.device) -> float:
+    """The time of a forward pass's matrix products, at the best rate that the machine reaches."""
+    uncounted = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # Its LSTM kernel.
+    with FlopCounterMode(display=False) as counter, uncounted:
+        dtype = bench.forward(bench.model).dtype
+    square = torch.randn(2048, 2048, device=device, dtype=dtype)
+    images, kernels = square.view(64, 64, 32, 32), square[:18].view(64, 64, 3, 3)
+    images = images.contiguous(memory_format=torch.channels_last)
+    rates = [
+        flops / timing.seconds(work, device)
+        for flops, work in (
+            (2 * 2048**3, lambda: square @ square),
+            (2 * 64**3 * 9 * 30**2, lambda: torch.conv2d(images, kernels)),
+        )
+        for _ in range(5)
+    ]
+    return counter.get_total_flops() / max(rates)
