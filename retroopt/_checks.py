@@ -68,6 +68,21 @@ def holds_integers(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
 
 
+def class_labels(labels: object, samples: int) -> Tensor:
+    if not isinstance(labels, Tensor) or not holds_integers(labels):
+        kind = labels.dtype if isinstance(labels, Tensor) else type(labels).__name__
+        raise TypeError(
+            f"labels must be a tensor of integers, got {kind}. Use torch.as_tensor(labels).long(), "
+            "or argmax(1) for one-hot labels."
+        )
+    if labels.shape != (samples,):
+        raise ValueError(
+            f"labels has shape {tuple(labels.shape)}, but there are {samples} samples. Pass one "
+            "label for each."
+        )
+    return labels.long()
+
+
 def value_range(tensor: Tensor, *, may_sync: bool) -> tuple[float, float] | None:
     """The least and greatest value, or None if reading them would stall a device or a compiler."""
     if torch.compiler.is_compiling() or tensor.is_meta or not (may_sync or tensor.is_cpu):

@@ -24,9 +24,9 @@ class Split(NamedTuple):
     """Floats, or bytes that stand for the range 0 to 1."""
     labels: Tensor
 
-    def batch(self, index: Tensor | slice) -> tuple[Tensor, Tensor]:
-        inputs = self.inputs[index]
-        return inputs / 255 if inputs.dtype is torch.uint8 else inputs, self.labels[index]
+    def batch(self, index: Tensor | slice, device: torch.device | str) -> tuple[Tensor, Tensor]:
+        inputs, labels = self.inputs[index].to(device), self.labels[index].to(device)
+        return inputs / 255 if inputs.dtype is torch.uint8 else inputs, labels
 
     def take(self, index: Tensor | slice) -> "Split":
         return Split(self.inputs[index].clone(), self.labels[index].clone())

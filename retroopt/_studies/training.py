@@ -41,6 +41,7 @@ class Recipe:
     augment: Callable[[Tensor], Tensor] | None = None
     reports: int = 10
     angles: bool = False
+    device: str = "cpu"
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         if self.optimizer == "adam":
@@ -60,7 +61,7 @@ def train(
 ) -> Iterator[dict[str, float]]:
     """A training function for ``compare``, once ``data`` and ``recipe`` are given."""
     recipe = replace(recipe, **changes)
-    return fit(recipe.model(), data, recipe, seed, wrap)
+    return fit(recipe.model().to(recipe.device), data, recipe, seed, wrap)
 
 
 def fit(
@@ -75,7 +76,7 @@ def fit(
 
     for step in range(1, recipe.steps + 1):
         index = next(order)
-        x, y = data.train.batch(index)
+        x, y = data.train.batch(index, recipe.device)
         if recipe.augment:
             x = recipe.augment(x)
         if recipe.angles and step % AngleLog.EVERY == 0:
@@ -100,8 +101,8 @@ def batches(samples: int, batch_size: int, seed: int) -> Iterator[Tensor]:
 def predict(model: nn.Module, split: Split) -> Tensor:
     """The outputs for a whole split, in eval mode."""
     model.eval()
-    starts = range(0, len(split.labels), 250)
-    outputs = torch.cat([model(split.batch(slice(start, start + 250))[0]) for start in starts])
+    device, starts = next(model.parameters()).device, range(0, len(split.labels), 250)
+    outputs = torch.cat([model(split.batch(slice(i, i + 250), device)[0]) for i in starts]).cpu()
     model.train()
     return outputs
 

@@ -1,0 +1,93 @@
+"""Train one network with one of the losses, and measure it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from pytorch_metric_learning import losses
+from torch import Tensor, nn
+
+from benchmarks.data.images import shift_and_flip
+from benchmarks.models.resnet import cifar_resnet
+from retroopt import EmbeddingClassifier, GraphSmoothnessLoss
+from retroopt._compare.arms import Wrap
+from retroopt._studies.data import Split, Splits
+from retroopt._studies.models import lenet
+from retroopt._studies.training import batches, predict
+
+BASELINE = "cross-entropy"
+BATCH_SIZE = 100
+SVC_SAMPLES = 10_000  # Its cost grows with the square of this.
+
+LOSSES: dict[str, Callable[[float], nn.Module]] = {
+    BASELINE: lambda _: nn.CrossEntropyLoss(),
+    "smoothness": lambda alpha: GraphSmoothnessLoss(alpha=alpha),
+    "supervised contrastive": lambda temperature: losses.SupConLoss(temperature),
+    "triplet": lambda margin: losses.TripletMarginLoss(margin),
+}
+Classify = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    data: Splits
+    steps: int
+    device: str
+    corrupted: Mapping[str, Split]
+    """By name, all severities joined. "clean" holds the images that they were made from."""
+
+    def __call__(self, seed: int, wrap: Wrap, **settings: object) -> dict[str, float]:
+        model = self.trained(seed, wrap, **settings)  # type: ignore[arg-type]
+        _, validation, test = self.data
+        classifiers = self._classifiers(model, argmax=settings["loss"] == BASELINE)
+        main = classifiers.get("argmax") or classifiers["10-nn"]
+        metrics = {"validation_error": _error(main, model, validation)}
+        metrics |= {f"{kind}/test": _error(c, model, test) for kind, c in classifiers.items()}
+        for name, split in self.corrupted.items():
+            outputs = predict(model, split)
+            for kind in ["argmax"] if "argmax" in classifiers else ["1-nn", "10-nn"]:
+                metrics[f"{kind}/{name}"] = _percent_wrong(classifiers[kind](outputs), split)
+        return metrics | {"test_error": metrics.get("argmax/test", metrics.get("10-nn/test", 0.0))}
+
+    def trained(
+        self, seed: int, wrap: Wrap, *, loss: str, lr: float, shape: float = 0.0, size: int = 64
+    ) -> nn.Module:
+        """``shape`` is the loss's own hyperparameter, and ``size`` that of the embedding."""
+        train = self.data.train
+        outputs = int(train.labels.max()) + 1 if loss == BASELINE else size
+        colour = train.inputs.shape[1] == 3
+        # The last layer is drawn last, so the arms of a seed share every other weight.
+        model = cifar_resnet(20) if colour else lenet(batch_norm=True)
+        model[-1] = nn.Linear(model[-1].weight.shape[1], outputs)  # type: ignore[index]
+        opt = wrap(torch.optim.Adam(model.to(self.device).parameters()), model)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(opt, lr, total_steps=self.steps)
+        criterion, order = LOSSES[loss](shape), batches(len(train.labels), BATCH_SIZE, seed)
+        for _ in range(self.steps):
+            x, y = train.batch(next(order), self.device)
+            opt.zero_grad()
+            criterion(model(shift_and_flip(x) if colour else x), y).backward()
+            opt.step()
+            schedule.step()
+        return model
+
+    def _classifiers(self, model: nn.Module, *, argmax: bool) -> dict[str, Classify]:
+        if argmax:
+            return {"argmax": partial(torch.argmax, dim=1)}
+        points, labels = predict(model, self.data.train), self.data.train.labels
+        return {
+            kind: EmbeddingClassifier(None, kind).fit(points[:count], labels[:count]).predict  # type: ignore[arg-type]
+            for kind, count in (("1-nn", None), ("10-nn", None), ("svc", SVC_SAMPLES))
+        }
+
+
+def unwrapped(optimizer: torch.optim.Optimizer, model: nn.Module) -> torch.optim.Optimizer:
+    return optimizer
+
+
+def _error(classify: Classify, model: nn.Module, split: Split) -> float:
+    return _percent_wrong(classify(predict(model, split)), split)
+
+
+def _percent_wrong(predictions: Tensor, split: Split) -> float:
+    return 100 * (predictions != split.labels).double().mean().item()
