@@ -88,9 +88,15 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
 def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module._modules["module"]
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
     children = module._modules
     return children.get("_orig_mod", children.get("_checkpoint_wrapped_module"))
 
@@ -101,7 +107,7 @@ def _walk(module: nn.Module, prefix: str, visited: set[int]) -> Iterator[tuple[s
         return
     visited.add(id(module))
     yield prefix, module
-    inner = None if isinstance(module, torch.jit.ScriptModule) else _wrapped(module)
+    inner = _wrapped(module)
     for name, child in module._modules.items():
         if child is not None:
             yield from _walk(child, prefix if child is inner else f"{prefix}{name}.", visited)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from retroopt._past import randomness
 from retroopt._past.audit import audited
-from retroopt._past.layout import Layout
+from retroopt._past.layout import Layout, is_compiled
 
 ForwardClosure = Callable[[Any], Any]
 
@@ -35,13 +35,16 @@ class Sandbox:
         self._net = layout.net
         self._modules = layout.modules
         self._holder = _Holder(layout.modules)
-        position = {id(module): i for i, module in enumerate(layout.modules)}
-        self._keys = [(f"{position[id(s.owner)]}.{s.attribute}", s.name) for s in layout.slots]
-        devices = {parameter.device for parameter in layout.parameters.values()}
-        self._streams = [randomness.TORCH_CPU, *randomness.device_streams(devices)]
+        self._keys, self._devices = _keys(layout), _devices(layout)
+        self._streams = [randomness.TORCH_CPU, *randomness.device_streams(self._devices)]
         self._draws = False  # Whether any rehearsal drew a random number.
         self._rehearsed: set[object] = set()
         self._written: dict[tuple[int, str], nn.Module] = {}
+
+    def serves(self, layout: Layout) -> bool:
+        """Whether what was learnt still holds. A cast or a resize does not undo it."""
+        own = self._modules, self._keys, self._devices
+        return own == (layout.modules, _keys(layout), _devices(layout))
 
     def run(
         self,
@@ -102,6 +105,9 @@ class Sandbox:
                 _set_attribute(module, "__dict__", attributes)
             randomness.rewind(random_states)
         self._rehearsed.add(kind)
+        # A rehearsal is never compiled, so it rounds differently. A resumed run must not notice.
+        if rehearsal and (call or any(map(is_compiled, self._net.modules()))):
+            return self.run(closure, tensors, train=train, salt=salt, call=call)
         return result
 
     def _rehearse(self, closure: ForwardClosure, streams: list[randomness.Stream]) -> Any:
@@ -142,6 +148,16 @@ class _IgnoreGradientHooks(TorchFunctionMode):
         if func in (Tensor.retain_grad, Tensor.register_hook) and not args[0].requires_grad:
             args = (torch.empty(0, requires_grad=True), *args[1:])
         return func(*args, **(kwargs or {}))
+
+
+def _keys(layout: Layout) -> list[tuple[str, str]]:
+    """For each slot, its key in a ``_Holder`` and its tensor's name."""
+    position = {id(module): i for i, module in enumerate(layout.modules)}
+    return [(f"{position[id(slot.owner)]}.{slot.attribute}", slot.name) for slot in layout.slots]
+
+
+def _devices(layout: Layout) -> set[torch.device]:
+    return {parameter.device for parameter in layout.parameters.values()}
 
 
 def _shield(module: nn.Module, name: str) -> tuple[Any, Any] | None:

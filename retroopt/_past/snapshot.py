@@ -30,11 +30,11 @@ class Snapshot(Source):
         self._taken = False  # Until then the past is the present, so loaded weights count.
         self._held: dict[str, Tensor] = {}
         self._passes = 0  # In this step.
-        self._layout: Layout | None = Layout(model)
+        self._layout: Layout | None = None
         self._sandbox: Sandbox | None = None
         self._compile = compile
         self._compiled: Callable[[ForwardClosure, nn.Module], Any] | None = None
-        if compile and self._layout.sharded:
+        if Layout(model).sharded and compile:
             raise ValueError(
                 "compile=True cannot capture a model under fully_shard. Leave it out, and compile "
                 "the model's blocks before sharding them."
@@ -48,8 +48,7 @@ class Snapshot(Source):
             )
         if first or not callable(request.closure):
             check_forward_closure(request.closure)
-            self._layout = Layout(self._model)  # The model may have been sharded since.
-            self._sandbox = None
+            Layout(self._model)  # It may have been sharded since, in a way that is refused.
         return request
 
     def recall(self, request: Request, step: int) -> tuple[Tensor, None]:
@@ -58,8 +57,7 @@ class Snapshot(Source):
 
     def run(self, closure: ForwardClosure, step: int) -> Any:
         layout = self._follow() if self._taken else self._copy()
-        if self._sandbox is None:
-            self._sandbox = Sandbox(layout)
+        assert self._sandbox is not None
         tensors = self._saved
         if self._settings["decay"]:  # A half-precision model's average is kept in float32.
             tensors = tensors | {
@@ -71,11 +69,7 @@ class Snapshot(Source):
             self._passes += 1
         train, salt = self._settings["past_mode"] == "train", (step, self._passes)
         if not layout.sharded:
-            if self._compile and self._compiled is None:
-                from retroopt._past.compiled import CompiledCall
-
-                self._compiled = CompiledCall()
-            return self._sandbox.run(closure, tensors, train=train, salt=salt, call=self._compiled)
+            return self._sandbox.run(closure, tensors, train=train, salt=salt, call=self._call())
         shards = [(layout.parameters[n], t) for n, t in tensors.items() if sharding.is_sharded(t)]
         whole = {
             name: tensor for name, tensor in tensors.items() if not sharding.is_sharded(tensor)
@@ -90,9 +84,10 @@ class Snapshot(Source):
 
     def note(self, request: Request | None, term: Tensor | None, step: int) -> None:
         # Another optimizer may update its share of the model before this one steps.
-        if self._is_due(step) and self._layout is not None:
+        layout = self._notice_unfreezing()
+        if self._is_due(step):
             own = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
-            if not own.issuperset(self._layout.trainable_ids):
+            if not own.issuperset(layout.trainable_ids):
                 self._hold(but=own)
 
     def hold(self, step: int) -> None:
@@ -135,6 +130,16 @@ class Snapshot(Source):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_layout": None, "_sandbox": None, "_compiled": None}
 
+    def _call(self) -> Callable[[ForwardClosure, nn.Module], Any] | None:
+        # At the first step the past is the present, and under L1 even rounding would give a push.
+        if not (self._compile and self._taken):
+            return None
+        if self._compiled is None:
+            from retroopt._past.compiled import CompiledCall
+
+            self._compiled = CompiledCall()
+        return self._compiled
+
     def _is_due(self, step: int) -> bool:
         period = self._settings["period"]
         return not self._taken or (period is not None and step % period == 0)
@@ -146,10 +151,11 @@ class Snapshot(Source):
             if parameter.requires_grad and id(parameter) not in but
         }
 
-    def _notice_unfreezing(self) -> None:
+    def _notice_unfreezing(self) -> Layout:
         """Save a newly trainable parameter before its first update, even if no past pass ran."""
         if self._layout is None or any(p.requires_grad for p in self._layout.frozen):
-            self._follow()
+            return self._follow()
+        return self._layout
 
     def _copy(self) -> Layout:
         if not self._taken:
@@ -183,7 +189,8 @@ class Snapshot(Source):
         layout = self._layout
         if layout is None or not layout.is_current():
             layout = self._layout = Layout(self._model)
-            self._sandbox = None
+            if self._sandbox is None or not self._sandbox.serves(layout):
+                self._sandbox = Sandbox(layout)
         elif not refit:
             return layout
         saved = {}

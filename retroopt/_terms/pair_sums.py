@@ -12,9 +12,6 @@ from torch import Tensor
 
 CPU_TILE, ACCELERATOR_TILE = 384, 4096  # A CPU tile stays in the cache.
 _PAIR_ELEMENTS = 1 << 22
-# |a|^2 + |b|^2 - 2 a.b loses its digits when it is small beside its parts. Squared distances under
-# this share of the largest squared norm are worked out from a - b instead.
-_CANCELLATION = 2e-4
 
 
 def over_listed_pairs(points: Tensor, first: Tensor, second: Tensor, gradient: Tensor) -> Tensor:
@@ -50,7 +47,7 @@ def _over_tiles(
 ) -> tuple[Tensor, Tensor]:
     centred = points - points.mean(0)
     norms = (centred * centred).sum(1, keepdim=True)
-    too_close = norms.max().item() * _CANCELLATION
+    too_close = _cancellation_limit(norms)
     gradient = torch.zeros_like(points)
     pulls = torch.zeros_like(norms)  # Each point's sum of c.
     parts = (centred, norms, labels, gradient, pulls)
@@ -89,3 +86,14 @@ def _over_tiles(
 
     total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
     return total, gradient.addcmul_(pulls, centred, value=-1)
+
+
+def _cancellation_limit(norms: Tensor) -> float:
+    """The squared distance under which ``|a|^2 + |b|^2 - 2 a.b`` is too coarse, and a - b is used.
+
+    The sum is off by about ``eps * |a|^2``. That must be small beside the squared distance, for the
+    gradient's direction, and beside the distance, for ``exp`` to be right wherever it matters.
+    """
+    largest: float = norms.max().item()
+    coarse = 1e4 * torch.finfo(norms.dtype).eps * largest
+    return max(2e-4 * largest, min(coarse, 20.0) ** 2)

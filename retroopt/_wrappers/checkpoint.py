@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 def attach(base_state: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
     state, home = _copy_down_to_entry(base_state)
     inner = {"inner": home[KEY]} if KEY in home else {}  # From a wrapper inside this one.
-    home[KEY] = {"format": FORMAT_VERSION, **entry, **inner}
+    home[KEY] = {"format": FORMAT_VERSION, "sizes": _sizes(state), **entry, **inner}
     return state
 
 
@@ -43,6 +43,9 @@ def detach(state: dict[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any] | N
             f"it has format {entry['format']!r} and this release reads format {FORMAT_VERSION}; "
             "upgrade retroopt"
         )
+    for number, (saved, found) in enumerate(zip(entry["sizes"], _sizes(state), strict=False)):
+        if found < saved:
+            raise ValueError(f"the optimizer's state for parameter {number} is incomplete")
     if "inner" in entry:
         home[KEY] = entry["inner"]
     return base_state, entry
@@ -87,6 +90,12 @@ def explained() -> Iterator[None]:
             f"Cannot load this state: {cause.rstrip('.')}. Nothing was changed. Pass the whole "
             "state_dict() of an optimizer and wrapper that were built like these."
         ) from error
+
+
+def _sizes(state: dict[str, Any]) -> tuple[int, ...]:
+    """How many values each parameter has in the state. torch would make up any that are lost."""
+    names = (name for group in state.get("param_groups", ()) for name in group["params"])
+    return tuple(len(state["state"].get(name, ())) for name in names)
 
 
 def _copy_down_to_entry(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
