@@ -1,0 +1,31 @@
+"""Accelerate: wrap first, and keep the wrapper, whose methods prepare() hides."""
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from retroopt import RetroWrapper, WithIndex
+
+
+def train_epoch(accelerator, model, optimizer, wrapper, loader):
+    for index, (x, y) in loader:
+        with accelerator.accumulate(model):
+            out = model(x)
+            term = wrapper.loss(out, y, lambda net: net(x), index=index if wrapper.memory else None)
+            accelerator.backward(F.cross_entropy(out, y) + term)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+if __name__ == "__main__":
+    accelerator = Accelerator(gradient_accumulation_steps=2)
+    x, model = torch.randn(512, 4), nn.Linear(4, 4)
+    loader = DataLoader(WithIndex(TensorDataset(x, x.argmax(1))), batch_size=16, shuffle=True)
+    wrapper = RetroWrapper(torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5), model)
+    model, optimizer, loader = accelerator.prepare(model, wrapper, loader)
+    for _ in range(4):
+        train_epoch(accelerator, model, optimizer, wrapper, loader)
+    x = x.to(accelerator.device)
+    print(f"accuracy: {(model(x).argmax(1) == x.argmax(1)).float().mean():.2f}")

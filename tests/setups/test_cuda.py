@@ -1,0 +1,103 @@
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from retroopt import graph_smoothness_loss
+from tests import helpers as h
+from tests.setups.test_loops import PRECISIONS, scaled_training
+from tests.terms.test_smoothness import value_and_gradient
+from tests.wrappers.test_checkpoints import through_a_file
+from tests.wrappers.test_compile import Residual, follows_the_uncompiled_wrapper, images
+from tests.wrappers.test_past_pass import X, aged, assert_past
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def on_gpu(batches):
+    return [[tensor.cuda() for tensor in batch] for batch in batches]
+
+
+@contextmanager
+def no_syncs():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.filterwarnings("error:RNN module weights are not part")
+@pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU])
+def test_cudnn_rnns(cell):
+    model, opt, then = aged(lambda: cell(5, 3, num_layers=2).cuda())
+    x = X.cuda()
+    live = model(x)[0]
+    assert_past(opt, then, lambda net: net(x))
+    live.sum().backward()
+    assert torch.equal(model(x)[0], live)
+
+
+@h.each_kind
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+def test_grad_scaler(kind, fused, dtype, tolerance):
+    scaled_training(kind, "cuda", dtype, fused, 2 * tolerance)
+
+
+@h.each_kind
+def test_moving_between_devices(kind):
+    model, batches = h.make_model(), h.make_batches(12)
+    opt, literal = h.wrap(kind, model), h.reference(kind, model)
+    for start, device in ((0, "cpu"), (4, "cuda"), (8, "cpu")):
+        state = through_a_file(opt.state_dict())
+        model.to(device)
+        opt.load_state_dict(state)
+        h.train(opt, model, [[t.to(device) for t in batch] for batch in batches[start : start + 4]])
+    h.assert_same(model, h.train_reference(literal, batches))
+
+
+@h.each_memory
+def test_a_memory_on_the_host(kind):
+    model, batches = h.make_model(), h.make_batches(9)
+    literal, opt = h.reference(kind, model), h.wrap(kind, model.cuda(), memory_device="cpu")
+    h.assert_same(h.train(opt, model, on_gpu(batches)), h.train_reference(literal, batches))
+
+
+@h.each_kind
+@h.each_form
+def test_no_syncs_after_the_first_steps(kind, form):
+    model, batches = h.make_model(batch_norm=True).cuda(), on_gpu(h.make_batches(9))
+    opt = h.wrap(kind, model)
+    h.train(opt, model, batches[:2], form)
+    with no_syncs():
+        h.train(opt, model, batches[2:], form)
+    assert opt.steps == 9
+
+
+def test_the_gpus_random_stream_is_untouched_and_not_replayed():
+    _, opt, _ = aged(lambda: nn.Linear(5, 50).cuda(), past_mode="train")
+    x, before = X.cuda(), torch.cuda.get_rng_state()
+    past = opt.past(lambda net: F.dropout(net(x)))
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert not torch.equal(past == 0, F.dropout(torch.ones_like(past)) == 0)
+
+
+def test_compile():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        graphs = follows_the_uncompiled_wrapper(
+            "distill", Residual().cuda(), lambda s: images(s).cuda()
+        )
+    assert sum(graphs) == 2
+
+
+@pytest.mark.parametrize("neighbors", [None, 5])
+def test_graph_smoothness(neighbors):
+    points, labels = torch.randn(5000, 16).double(), torch.randint(10, (5000,))
+    results = [
+        value_and_gradient(graph_smoothness_loss, points.to(device), labels, neighbors=neighbors)
+        for device in ("cpu", "cuda")
+    ]
+    torch.testing.assert_close(*results, check_device=False)

@@ -1,0 +1,184 @@
+"""Two gloo processes on loopback, against one process on the joined batch."""
+
+import traceback
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from retroopt import graph_smoothness_loss
+from tests import helpers as h
+from tests.wrappers.test_checkpoints import entry
+
+BATCHES = h.make_batches(8)
+
+
+def own_half(batches):
+    return [[tensor.chunk(2)[dist.get_rank()] for tensor in batch] for batch in batches]
+
+
+def sharded(model, **options):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+PARALLEL = {
+    "ddp": DistributedDataParallel,
+    "fsdp2": sharded,
+    "fsdp2 kept gathered": partial(sharded, reshard_after_forward=False),
+}
+
+
+def assert_follows_one_process(kind, model, accumulate=1):
+    expected = h.train_reference(h.reference(kind, h.make_model()), BATCHES, accumulate)
+    whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+    torch.testing.assert_close(whole, list(expected.parameters()), atol=1e-10, rtol=0)
+
+
+def trains(kind, scheme, form, folder):
+    model = PARALLEL[scheme](h.make_model())
+    h.train(h.wrap(kind, model), model, own_half(BATCHES), form)
+    assert_follows_one_process(kind, model)
+
+
+def accumulates_without_syncing(kind, scheme, folder):
+    model = PARALLEL[scheme](h.make_model())
+    opt = h.wrap(kind, model)
+    for number, batch in enumerate(own_half(BATCHES)):
+        last = number % 2 == 1
+        if scheme == "ddp":
+            model.require_backward_grad_sync = last
+        else:
+            model.set_requires_gradient_sync(last)
+        (h.total_loss(opt, model, batch) / 2).backward()
+        if last:
+            opt.step()
+            model.zero_grad()
+    assert_follows_one_process(kind, model, accumulate=2)
+
+
+def resumes(kind, scheme, folder):
+    for batches in (BATCHES[:4], BATCHES[4:]):
+        model = PARALLEL[scheme](h.make_model())
+        opt = h.wrap(kind, model)
+        if folder.exists():
+            state = dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
+            dcp.load(state, checkpoint_id=folder)
+            set_state_dict(
+                model, opt, model_state_dict=state["model"], optim_state_dict=state["opt"]
+            )
+        h.train(opt, model, own_half(batches))
+        state = dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
+        dcp.save(state, checkpoint_id=folder)
+    assert_follows_one_process(kind, model)
+
+
+def uneven_batches_give_every_rank_the_same_memory(kind, folder):
+    model = h.make_model()
+    parallel, opt = DistributedDataParallel(model), h.wrap(kind, model)
+    for batch in BATCHES:
+        share = [tensor.split([3, 5])[dist.get_rank()] for tensor in batch]
+        opt.zero_grad()
+        (h.total_loss(opt, parallel, share) * len(share[0]) / 4).backward()
+        opt.step()
+    assert_follows_one_process(kind, model)
+    assert_same_on_both_ranks(entry(opt.state_dict())["past"]["tables"])
+
+
+def assert_same_on_both_ranks(tensors):
+    for tensor in tensors:
+        first = tensor.clone()
+        dist.broadcast(first, 0)
+        assert torch.equal(tensor, first)
+
+
+def ddp_keeps_syncing_buffers(through, folder):
+    model = DistributedDataParallel(h.make_model(batch_norm=True))
+    opt = h.wrap("retro", model, warmup=0)
+    for _, x, y in own_half(BATCHES):
+        closure = (lambda net, x=x: net(x)) if through == "net" else (lambda _, x=x: model(x))
+        opt.step(closure, target=y, criterion=F.cross_entropy)
+    model.eval()(x)  # It starts with the broadcast, and in eval mode changes nothing.
+    assert_same_on_both_ranks(model.buffers())
+    assert entry(opt.state_dict())["past"]["names"][0] == "0.weight"
+
+
+def the_snapshot_is_sharded(folder):
+    model = sharded(h.make_model())
+    opt = h.wrap("retro", model)
+    h.train(opt, model, own_half(BATCHES))
+    assert entry(opt.state_dict())["past"]["tensors"]["0.weight"].to_local().shape == (4, 5)
+
+
+def what_cannot_work_is_refused(folder):
+    with pytest.raises(TypeError, match="FSDP1"):
+        h.wrap("retro", FullyShardedDataParallel(h.make_model(), device_id=torch.device("cpu")))
+    with pytest.raises(TypeError, match="outermost module"):
+        h.wrap("retro", sharded(h.make_model())[-1])
+    with pytest.raises(ValueError, match="compile=True"):
+        h.wrap("retro", sharded(h.make_model()), compile=True)
+
+
+def smoothness_takes_pairs_across_ranks(neighbors, folder):
+    model, twin, (_, x, y) = DistributedDataParallel(h.make_model()), h.make_model(), BATCHES[0]
+    own_x, own_y = (tensor.split([3, 5])[dist.get_rank()] for tensor in (x, y))
+    loss = partial(graph_smoothness_loss, neighbors=neighbors, alpha=2)
+    losses = loss(model(own_x), own_y, across_ranks=True), loss(twin(x), y)
+    torch.testing.assert_close(*losses)
+    sum(losses).backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
+
+
+CASES = {
+    " ".join([check.__name__, *(getattr(a, "__name__", str(a)) for a in arguments)]): partial(
+        check, *arguments
+    )
+    for check, *arguments in [
+        *((trains, k, s, f) for k in h.KINDS for s in PARALLEL for f in (h.own_loop, h.whole_step)),
+        *((accumulates_without_syncing, k, s) for k in h.KINDS for s in ("ddp", "fsdp2")),
+        *((resumes, k, s) for k in h.KINDS for s in ("ddp", "fsdp2")),
+        *((uneven_batches_give_every_rank_the_same_memory, k) for k in h.KINDS if "memory" in k),
+        *((ddp_keeps_syncing_buffers, through) for through in ("net", "wrapper")),
+        *((smoothness_takes_pairs_across_ranks, neighbors) for neighbors in (None, 2)),
+        (the_snapshot_is_sharded,),
+        (what_cannot_work_is_refused,),
+    ]
+}
+
+
+def run_all(rank, folder):
+    store, timeout = f"file://{folder}/store", timedelta(seconds=60)
+    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    outcomes = {}
+    for number, (name, check) in enumerate(CASES.items()):
+        try:
+            check(folder / str(number))
+            outcomes[name] = "passed"
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+    torch.save(outcomes, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """Starting processes is slow, so one pair runs all the cases."""
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(run_all, (folder,), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_on_two_ranks(case, outcomes):
+    for of_rank in outcomes:
+        assert of_rank[case] == "passed", of_rank[case]

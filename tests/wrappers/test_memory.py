@@ -1,0 +1,150 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import ChainDataset, DataLoader, Subset, TensorDataset
+
+from retroopt import DistillWrapper, WithIndex
+from tests import helpers as h
+
+
+class Probe:
+    """Shows outputs to a memory and reads them back, through the public interface alone."""
+
+    def __init__(self, **settings):
+        self.model = nn.Linear(1, 1)
+        optimizer = h.sgd(self.model.parameters())
+        self.opt = DistillWrapper(
+            optimizer, self.model, memory=4, activation="identity", **settings
+        )
+
+    def show(self, index, values):
+        output = torch.tensor(values) + 0 * self.model.bias
+        return self.opt.loss(output, None, index=index)
+
+    def step(self, index, values):
+        self.show(index, values).backward()
+        self.opt.step()
+
+    @torch.no_grad()
+    def read(self):
+        """The term at an output of 0 is the past squared, and 0 for a sample with no past."""
+        term = self.opt.loss(torch.zeros(4), None, index=range(4), reduction="none")
+        return pytest.approx(term.sqrt().tolist())
+
+
+def test_the_average_is_not_biased_toward_zero():
+    probe = Probe(warmup=1)
+    probe.step([0, 1], [6.0, 6.0])
+    assert probe.read() == [6, 6, 0, 0]
+    probe.step([1, 2], [3.0, 3.0])
+    assert probe.read() == [6, (6 / 4 + 3 / 2) / (1 / 4 + 1 / 2), 3, 0]
+
+
+@h.each_memory
+def test_an_unseen_sample_adds_nothing(kind):
+    model, [(index, x, y)] = h.make_model(), h.make_batches(1)
+    term = h.wrap(kind, model, warmup=0).loss(model(x), y, index=index)
+    assert term == 0
+    assert not torch.autograd.grad(term, model[0].weight)[0].any()
+
+
+def test_duplicates_are_averaged_over_the_whole_step_and_read_only_after_it():
+    probe = Probe()
+    probe.show([0, 0, 1], [1.0, 2.0, 5.0]).backward()
+    assert probe.read() == [0, 0, 0, 0]
+    probe.step([0], [6.0])
+    assert probe.read() == [3, 5, 0, 0]
+
+
+def test_outputs_that_are_not_finite_are_not_written():
+    probe = Probe()
+    probe.step([0], [1.0])
+    probe.step([0, 1, 1, 2], [torch.inf, torch.nan, 4.0, torch.nan])
+    assert probe.read() == [1, 4, 0, 0]
+
+
+@pytest.mark.parametrize("validation", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_validation_writes_nothing(validation):
+    probe = Probe()
+    with validation():
+        probe.show([1], [9.0])
+    probe.step([0], [1.0])
+    assert probe.read() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("through", ["opt", "model"])
+@pytest.mark.parametrize("clear_before_forward", [True, False])
+def test_a_skipped_step_writes_nothing(through, clear_before_forward):
+    probe = Probe()
+    probe.show([1], [9.0]).backward()
+    probe.model.bias.sum().backward()
+    if clear_before_forward:
+        getattr(probe, through).zero_grad()
+    terms = probe.show([0], [1.0]) + probe.show([2], [2.0])
+    if not clear_before_forward:
+        getattr(probe, through).zero_grad()
+    terms.backward()
+    probe.opt.step()
+    assert probe.read() == [1, 0, 2, 0]
+
+
+def test_the_callers_tensors_may_be_reused_before_the_step():
+    probe, index, output = Probe(), torch.tensor([0]), torch.ones(1, requires_grad=True) * 2
+    probe.opt.loss(output, None, index=index).backward()
+    index += 1
+    output += 1
+    probe.opt.step()
+    assert probe.read() == [2, 0, 0, 0]
+
+
+@h.each_memory
+def test_batches_without_duplicates_and_a_named_device(kind):
+    model, (_, x, y) = h.make_model(), h.make_batches(1, size=h.SAMPLES)[0]
+    batches = [(i, x[i], y[i]) for _ in range(3) for i in torch.randperm(h.SAMPLES).split(7)]
+    opt, literal = h.wrap(kind, model, memory_device="cpu"), h.reference(kind, model)
+    h.assert_same(h.train(opt, model, batches), h.train_reference(literal, batches))
+
+
+@h.each_memory
+def test_what_a_memory_cannot_serve_points_to_the_snapshot(kind):
+    model, [batch] = h.make_model(), h.make_batches(1)
+    opt, (index, _, y) = h.wrap(kind, model), batch
+    h.own_loop(opt, model, batch)
+    for call in (
+        lambda: opt.loss(torch.zeros(8, 3, 2), y[:, None].repeat(1, 2), index=index),
+        lambda: opt.loss(torch.zeros(8, 4), y, index=index),
+    ):
+        with pytest.raises(ValueError, match="snapshot"):
+            call()
+    for call in (opt.snapshot, lambda: opt.past(lambda net: net)):
+        with pytest.raises(RuntimeError, match="Leave memory= out"):
+            call()
+
+
+def test_a_memory_too_large_for_the_host_is_refused_with_its_size():
+    model = h.make_model()
+    opt = h.wrap("distill-memory", model, memory=10**12)
+    with pytest.raises(MemoryError, match=r"32,000\.0 GB"):
+        h.train(opt, model, h.make_batches(1))
+
+
+@h.each_kind
+@h.each_form
+@pytest.mark.parametrize("off", [{}, {"weight": 0}])
+def test_no_step_reads_a_value_from_the_device(kind, form, off):
+    # A meta tensor has no values, so whatever would stall a GPU raises here.
+    model = h.make_model(batch_norm=True).to("meta")
+    opt = h.wrap(kind, model, **off)
+    batches = [[tensor.to("meta") for tensor in batch] for batch in h.make_batches(5)]
+    h.train(opt, model, batches, form)
+    assert opt.steps == 5
+
+
+def test_with_index():
+    data = TensorDataset(torch.arange(10) * 2)
+    for source in (data, Subset(data, range(10))):  # A Subset reads whole batches.
+        for index, (value,) in DataLoader(WithIndex(source), batch_size=4, shuffle=True):
+            assert torch.equal(value, index * 2)
+    assert WithIndex("abc")[-1] == (2, "c")
+    with pytest.raises(TypeError, match="no indices"):
+        WithIndex(ChainDataset([]))
