@@ -58,14 +58,14 @@ def cifar10_c(folder: Path, corruption: str) -> list[Split]:
     return list(map(Split, images.chunk(5), labels.chunk(5)))
 
 
-def generated(channels: int, size: int, classes: int = 10, samples: int = 120) -> Splits:
+def generated(shape: tuple[int, int, int], classes: int = 10, samples: int = 24) -> Splits:
     """Noisy copies of one pattern a class, for the quick size."""
     generator = torch.Generator().manual_seed(0)
-    patterns = torch.rand(classes, channels, size, size, generator=generator)
+    patterns = torch.rand(classes, *shape, generator=generator)
     labels = torch.arange(samples) % classes
-    noise = torch.rand(samples, channels, size, size, generator=generator)
+    noise = torch.rand(samples, *shape, generator=generator)
     whole = Split((127 * (patterns[labels] + noise)).byte(), labels)
-    return Splits(*map(whole.take, torch.arange(samples).split([samples - 40, 20, 20])))
+    return Splits(*map(whole.take, torch.arange(samples).split([samples - 12, 6, 6])))
 
 
 def read_images(samples: Iterable[tuple[object, int]], mode: str, size: int) -> Split:

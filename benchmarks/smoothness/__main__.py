@@ -24,12 +24,11 @@ DATA: dict[str, Callable[[Path], Splits]] = {
     "cifar-100": partial(images.cifar, 100),
     "svhn": images.svhn,
 }
-_RATES = [0.003, 0.01]
 TUNE: dict[str, dict[str, list[float]]] = {
-    BASELINE: {"lr": [0.001, 0.003, 0.01, 0.03]},
-    "smoothness": {"lr": _RATES, "shape": [1.0, 2.0]},
-    "supervised contrastive": {"lr": _RATES, "shape": [0.1, 0.3]},
-    "triplet": {"lr": _RATES, "shape": [0.05, 0.2]},
+    BASELINE: {"lr": [0.001, 0.003, 0.006, 0.01, 0.02, 0.03]},
+    "smoothness": {"lr": [0.001, 0.003, 0.01], "shape": [1.0, 2.0]},
+    "supervised contrastive": {"lr": [0.003, 0.01, 0.03], "shape": [0.1, 0.3]},
+    "triplet": {"lr": [0.003, 0.01, 0.03], "shape": [0.05, 0.2]},
 }
 SIZES = (2, 4, 10, 256)
 TUNING_SEED = 100  # Not one of those that are reported.
@@ -41,7 +40,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int, default=6)
     shared.add_run_options(parser)
     options = parser.parse_args(arguments)
-    data = images.generated(1, 28) if options.quick else DATA[options.data](options.data_dir)
+    data = (
+        images.generated((1, 28, 28), samples=60)
+        if options.quick
+        else DATA[options.data](options.data_dir)
+    )
     steps = 3 if options.quick else options.epochs * len(data.train.labels) // BATCH_SIZE
     experiment = Experiment(data, steps, options.device, corrupted={})
     stem = shared.results_folder(options) / f"smoothness-{options.data}"

@@ -1,4 +1,4 @@
-"""The Transformers Trainer: fine-tune DistilGPT2 with LoRA. The snapshot holds only the adapters."""
+"""The Transformers Trainer: fine-tune DistilGPT2 with LoRA. Only the adapters are copied."""
 
 import tempfile
 

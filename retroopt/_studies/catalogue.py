@@ -9,16 +9,11 @@ from retroopt._compare.arms import DEFAULT_ARMS, Arm, Grid, Wrap
 from retroopt._compare.comparison import Comparison
 from retroopt._compare.runner import compare
 from retroopt._studies.data import Splits
-from retroopt._studies.training import NESTEROV, Recipe, train
+from retroopt._studies.training import NESTEROV, PRESETS, Recipe, train
 from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.retro import RetroWrapper
 
 _WITH_AND_WITHOUT = {name: DEFAULT_ARMS[name] for name in ("retrospective", "control")}
-_OPTIMIZERS: dict[str, dict[str, Any]] = {
-    "sgd": {"momentum": 0.0},
-    "momentum": {"momentum": 0.5},
-    "adam": {"optimizer": "adam", "lr": 1e-3},
-}
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,7 @@ class Study:
 
     def run(self, data: Splits, recipe: Recipe, **options: Any) -> Comparison:
         return compare(
-            partial(_train, data, replace(recipe, **self.changes)),
+            partial(train, data, replace(recipe, **self.changes)),
             metric="test_error",
             goal="min",
             arms=self.arms,
@@ -71,15 +66,10 @@ def _sweep(name: str, values: list[Any]) -> dict[str, Wrap]:
     return {f"{name} {value}": partial(RetroWrapper, **{name: value}) for value in values}
 
 
-def _train(data: Splits, recipe: Recipe, seed: int, wrap: Wrap, **values: Any) -> Any:
-    named = _OPTIMIZERS[values.pop("optimizer")] if "optimizer" in values else {}
-    return train(data, recipe, seed, wrap, **values, **named)
-
-
 ABLATIONS: dict[str, Callable[[Recipe], Study]] = {
     "momentum": _momentum,
     "optimizer": lambda _: Study(
-        "Optimizer (the paper's Figure 8)", _WITH_AND_WITHOUT, {"optimizer": list(_OPTIMIZERS)}
+        "Optimizer (the paper's Figure 8)", _WITH_AND_WITHOUT, {"preset": list(PRESETS)}
     ),
     "period": lambda _: Study(
         "Period (the paper's Figure 9)", _sweep("period", [2, 10, 50, 150, 200, 250])

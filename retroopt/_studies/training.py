@@ -14,6 +14,11 @@ from retroopt._studies.angles import AngleLog
 from retroopt._studies.data import Split, Splits
 
 NESTEROV = "nesterov"
+PRESETS: dict[str, dict[str, Any]] = {
+    "sgd": {"momentum": 0.0},
+    "momentum": {"momentum": 0.5},
+    "adam": {"optimizer": "adam", "lr": 1e-3},
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,9 @@ class Recipe:
     angles: bool = False
     device: str = "cpu"
 
+    def changed(self, preset: str | None = None, **changes: Any) -> "Recipe":
+        return replace(self, **(PRESETS[preset] if preset else {}) | changes)
+
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         if self.optimizer == "adam":
             return torch.optim.Adam(model.parameters(), self.lr, weight_decay=self.weight_decay)
@@ -60,7 +68,7 @@ def train(
     data: Splits, recipe: Recipe, seed: int, wrap: Wrap, **changes: Any
 ) -> Iterator[dict[str, float]]:
     """A training function for ``compare``, once ``data`` and ``recipe`` are given."""
-    recipe = replace(recipe, **changes)
+    recipe = recipe.changed(**changes)
     return fit(recipe.model().to(recipe.device), data, recipe, seed, wrap)
 
 
@@ -71,7 +79,7 @@ def fit(
     milestones = [round(fraction * recipe.steps) for fraction in recipe.drops]
     schedule = torch.optim.lr_scheduler.MultiStepLR(opt, milestones)
     criterion = partial(F.cross_entropy, label_smoothing=recipe.label_smoothing)
-    report_at = {round(recipe.steps * (i + 1) / recipe.reports) for i in range(recipe.reports)}
+    report_at = report_steps(recipe.steps, recipe.reports)
     order, angles = batches(len(data.train.labels), recipe.batch_size, seed), AngleLog()
 
     for step in range(1, recipe.steps + 1):
@@ -87,6 +95,11 @@ def fit(
         if step in report_at:
             errors = {"validation_error": data.validation, "test_error": data.test}
             yield {name: error(model, split) for name, split in errors.items()} | angles.report()
+
+
+def report_steps(steps: int, reports: int = 10) -> set[int]:
+    """Evenly spaced, and ending with the last."""
+    return {round(steps * (i + 1) / reports) for i in range(reports)}
 
 
 def batches(samples: int, batch_size: int, seed: int) -> Iterator[Tensor]:
