@@ -72,10 +72,10 @@ class EmbeddingClassifier:
             known.append((self._embed(batch), _checks.class_labels(classes, len(batch)).cpu()))
         if not any(len(classes) for _, classes in known):
             raise ValueError("inputs is empty. Pass at least one labelled sample.")
-        points, classes = (torch.cat(parts).numpy() for parts in zip(*known, strict=True))
+        points, targets = (torch.cat(parts).numpy() for parts in zip(*known, strict=True))
         neighbours = min(1 if self.kind == "1-nn" else 10, len(points))
         estimator = SVC(kernel="rbf") if self.kind == "svc" else KNeighborsClassifier(neighbours)
-        self._estimator, self._known = estimator.fit(points, classes), known
+        self._estimator, self._known = estimator.fit(points, targets), known
         return self
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -68,13 +69,15 @@ def generated(shape: tuple[int, int, int], classes: int = 10, samples: int = 24)
     return Splits(*map(whole.take, torch.arange(samples).split([samples - 12, 6, 6])))
 
 
-def read_images(samples: Iterable[tuple[object, int]], mode: str, size: int) -> Split:
+def read_images(
+    samples: Iterable[tuple[str | Path | IO[bytes], int]], mode: str, size: int
+) -> Split:
     """``samples`` are (file, label)."""
     arrays, labels = [], []
     for file, label in samples:
-        with Image.open(file) as image:  # type: ignore[arg-type]
+        with Image.open(file) as image:
             resized = image.convert(mode).resize((size, size), Image.Resampling.LANCZOS)
-        arrays.append(np.atleast_3d(resized))
+        arrays.append(np.atleast_3d(np.asarray(resized)))
         labels.append(label)
     return Split(_channels_first(np.stack(arrays)), torch.tensor(labels))
 

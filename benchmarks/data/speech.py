@@ -34,7 +34,8 @@ def spoken_digits(folder: Path) -> Splits:
 
 def speech_commands(folder: Path) -> Splits:
     """Version 0.01, with its 30 words and the publisher's lists."""
-    clips, part_of = {}, {}
+    clips: dict[str, Tensor] = {}
+    part_of: dict[str, str] = {}
     with tarfile.open(fetched(folder / _COMMANDS.rpartition("/")[2], _COMMANDS)) as archive:
         for member in archive:
             path, file = PurePosixPath(member.name), archive.extractfile(member)
@@ -63,7 +64,7 @@ def spectrogram(wav: bytes) -> Tensor:
     transform = F.pad(sound, (0, rate - len(sound))).stft(
         len(window), rate // 100, window=window, return_complex=True
     )
-    power = transform.abs().log1p()
+    power: Tensor = transform.abs().log1p()
     return ((power - power.mean()) / power.std().clamp(min=1e-8))[None]
 
 

@@ -17,9 +17,9 @@ from benchmarks.paper.workload import Reports, Schedule, Workload, at_best_valid
 from retroopt import DEFAULT_ARMS
 from retroopt._compare.arms import Wrap
 from retroopt._studies import catalogue
-from retroopt._studies.data import Split, Splits
-from retroopt._studies.models import lenet
-from retroopt._studies.training import Recipe, fit, predict
+from retroopt._studies.data import Split, Splits, digits
+from retroopt._studies.models import lenet, mlp
+from retroopt._studies.training import Recipe, fit, predict, train
 
 
 def _train(
@@ -44,7 +44,7 @@ def _draw_features(body: nn.Module, shown: Split, picture: Path) -> None:
     points = TSNE(perplexity=min(30, len(features) - 1), random_state=0).fit_transform(features)
     figure = Figure((3.5, 3.5), layout="constrained")
     axes = figure.subplots()
-    axes.scatter(*points.T, c=shown.labels, s=3, cmap="tab10")
+    axes.scatter(points[:, 0], points[:, 1], c=shown.labels, s=3, cmap="tab10")
     axes.set_axis_off()
     figure.savefig(picture)
 
@@ -108,7 +108,7 @@ def _speech(load: Callable[[Path], Splits], words: int, bands: int, network: str
     def schedule(epoch: int) -> Schedule:
         return Schedule(30 * epoch, max(1, epoch // 2), 8 / 30)
 
-    recipe = Recipe(model, 0, "adam", lr=3e-3, drops=(1 / 3, 2 / 3), batch_size=100)
+    recipe = Recipe(model, 0, "adam", lr=3e-3, drops=(1 / 3, 2 / 3), batch_size=100, reports=5)
     return _workload(load, ((1, bands, speech.FRAMES), words), recipe, schedule)
 
 
@@ -118,6 +118,21 @@ def _ablation(name: str) -> Workload:
 
     workload = _fashion(lenet, arms=lambda steps: study(steps).arms, grid=study(1).grid or {})
     return replace(workload, train=partial(_train, Recipe(lenet, 0, **study(1).changes)))
+
+
+def _digits_momentum() -> Workload:
+    """The package's momentum study, which is small enough to run in full."""
+    recipe = Recipe(mlp, 300, reports=5, angles=True)
+    return replace(
+        _ablation("momentum"),
+        load=lambda _: digits(),
+        generate=digits,
+        schedule=lambda _: Schedule(recipe.steps),
+        train=lambda data, steps, *run, **changes: train(
+            data, recipe, *run, steps=steps, **changes
+        ),
+        seeds=10,
+    )
 
 
 WORKLOADS = {
@@ -136,6 +151,7 @@ WORKLOADS = {
         )
         for network in ("lenet", "vgg-11")
     },
+    "digits-momentum": _digits_momentum(),
     "table-6": _fashion(
         lenet,
         arms=lambda _: {"retrospective": DEFAULT_ARMS["retrospective"]},

@@ -88,4 +88,5 @@ def at_best_validation(reports: Iterable[dict[str, float]], metric: str, goal: G
     for report in reports:
         if not best or sign * report[key] < sign * best[key]:
             best = report
-        yield best | {f"latest_{name}": value for name, value in report.items()}
+        both = best | {f"latest_{name}": value for name, value in report.items()}
+        yield {name: round(value, 6) for name, value in both.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from pytorch_metric_learning import losses
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from benchmarks.data.images import shift_and_flip
 from benchmarks.models.resnet import cifar_resnet
 from retroopt import EmbeddingClassifier, GraphSmoothnessLoss
+from retroopt._classifier import Kind
 from retroopt._compare.arms import Wrap
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.models import lenet
@@ -37,18 +39,18 @@ class Experiment:
     corrupted: Mapping[str, Split]
     """By name, all severities joined. "clean" holds the images that they were made from."""
 
-    def __call__(self, seed: int, wrap: Wrap, **settings: object) -> dict[str, float]:
-        model = self.trained(seed, wrap, **settings)  # type: ignore[arg-type]
+    def __call__(self, seed: int, wrap: Wrap, **settings: Any) -> dict[str, float]:
+        model = self.trained(seed, wrap, **settings)
         _, validation, test = self.data
         classifiers = self._classifiers(model, argmax=settings["loss"] == BASELINE)
-        main = classifiers.get("argmax") or classifiers["10-nn"]
-        metrics = {"validation_error": _error(main, model, validation)}
+        main = "argmax" if "argmax" in classifiers else "10-nn"
+        metrics = {"validation_error": _error(classifiers[main], model, validation)}
         metrics |= {f"{kind}/test": _error(c, model, test) for kind, c in classifiers.items()}
         for name, split in self.corrupted.items():
             outputs = predict(model, split)
             for kind in ["argmax"] if "argmax" in classifiers else ["1-nn", "10-nn"]:
                 metrics[f"{kind}/{name}"] = _percent_wrong(classifiers[kind](outputs), split)
-        return metrics | {"test_error": metrics.get("argmax/test", metrics.get("10-nn/test", 0.0))}
+        return metrics | {"test_error": metrics[f"{main}/test"]}
 
     def trained(
         self, seed: int, wrap: Wrap, *, loss: str, lr: float, shape: float = 0.0, size: int = 64
@@ -59,7 +61,7 @@ class Experiment:
         colour = train.inputs.shape[1] == 3
         # The last layer is drawn last, so the arms of a seed share every other weight.
         model = cifar_resnet(20) if colour else lenet(batch_norm=True)
-        model[-1] = nn.Linear(model[-1].weight.shape[1], outputs)  # type: ignore[index]
+        model[-1] = nn.Linear(model[-1].get_parameter("weight").shape[1], outputs)
         opt = wrap(torch.optim.Adam(model.to(self.device).parameters()), model)
         schedule = torch.optim.lr_scheduler.OneCycleLR(opt, lr, total_steps=self.steps)
         criterion, order = LOSSES[loss](shape), batches(len(train.labels), BATCH_SIZE, seed)
@@ -75,9 +77,10 @@ class Experiment:
         if argmax:
             return {"argmax": partial(torch.argmax, dim=1)}
         points, labels = predict(model, self.data.train), self.data.train.labels
+        counts: dict[Kind, int | None] = {"1-nn": None, "10-nn": None, "svc": SVC_SAMPLES}
         return {
-            kind: EmbeddingClassifier(None, kind).fit(points[:count], labels[:count]).predict  # type: ignore[arg-type]
-            for kind, count in (("1-nn", None), ("10-nn", None), ("svc", SVC_SAMPLES))
+            kind: EmbeddingClassifier(None, kind).fit(points[:count], labels[:count]).predict
+            for kind, count in counts.items()
         }
 
 

@@ -1,5 +1,6 @@
 """Time every arm on one workload."""
 
+import re
 import warnings
 from functools import partial
 from statistics import median
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed import arms, timing
@@ -14,12 +16,13 @@ from benchmarks.speed.workloads import WORKLOADS
 from retroopt import ShortPeriodWarning, distillation_loss, retrospective_loss
 
 PERIOD = 50
+_PRODUCTS = re.compile(r"aten::(add|b|badd|baddb)?mm|.*(conv|rnn_layer|flash_attention).*")
 
 
 def measure(name: str, arm_names: list[str], device: torch.device, budget: float) -> dict[str, Any]:
     warnings.simplefilter("ignore", ShortPeriodWarning)
     torch.compiler.reset()
-    bench = _bench(name, device)
+    bench = bench_for(name, device)
     if bench.labels.max() > 100:  # A table of ten million such rows would not fit.
         arm_names = [arm for arm in arm_names if "memory" not in arm]
     built = {arm: arms.ARMS[arm](bench) for arm in arm_names}
@@ -48,11 +51,12 @@ def measure(name: str, arm_names: list[str], device: torch.device, budget: float
         "plain_seconds": median(times["plain"]),
         "rounds": len(times["plain"]),
         "floor_seconds": _floor(bench, device),
+        "kernel_seconds": _kernel_seconds(bench),
         "arms": results,
     }
 
 
-def large_logits(device: torch.device, rows: int = 4096, classes: int = 50257) -> dict[str, Any]:
+def large_logits(device: torch.device, rows: int, classes: int) -> dict[str, Any]:
     """Each term's peak memory and time, beside those of the task loss alone."""
     labels = torch.randint(classes, (rows,), device=device)
     output = torch.randn(rows, classes, device=device, requires_grad=True)
@@ -79,7 +83,7 @@ def large_logits(device: torch.device, rows: int = 4096, classes: int = 50257) -
     }
 
 
-def _bench(name: str, device: torch.device) -> arms.Bench:
+def bench_for(name: str, device: torch.device) -> arms.Bench:
     torch.manual_seed(0)
     model, inputs, bf16 = WORKLOADS[name]()
     model, inputs = model.to(device), tuple(tensor.to(device) for tensor in inputs)
@@ -124,4 +128,20 @@ def _floor(bench: arms.Bench, device: torch.device) -> float:
         )
         for _ in range(5)
     ]
-    return counter.get_total_flops() / max(rates)
+    return float(counter.get_total_flops() / max(rates))
+
+
+def _kernel_seconds(bench: arms.Bench) -> float:
+    """The time that an eager past pass spends inside its matrix products and convolutions."""
+    bench.model.eval()
+    torch.backends.mha.set_fastpath_enabled(False)  # Its one kernel would hide the products.
+    samples = []
+    for _ in range(5):
+        with torch.no_grad(), profile() as profiler:
+            for _ in range(3):
+                bench.forward(bench.model)
+        events = (e for e in profiler.key_averages() if _PRODUCTS.fullmatch(e.key))
+        samples.append(sum(e.self_device_time_total or e.self_cpu_time_total for e in events) / 3e6)
+    bench.model.train()
+    torch.backends.mha.set_fastpath_enabled(True)
+    return float(median(samples))

@@ -53,7 +53,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
     with profile(activities=activities, profile_memory=True) as profiler:
         work()
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profiler.profiler.kineto_results.events()
     changes = sorted(
         (event.start_ns(), event.nbytes())
         for event in events

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from html import escape
 
@@ -55,4 +56,5 @@ def _data_url(figure: Figure) -> str:
     with mpl.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(picture, format="svg")
-    return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
+    svg = re.sub(rb"[\x00-\x08\x0b-\x1f]", b"", picture.getvalue())  # XML allows none of these.
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()

@@ -94,7 +94,7 @@ def compare(
 
     for number, file in files.items():
         # A crash may have been the machine's fault, so it gets another try.
-        if file.exists() and (outcome := storage.read(file))["status"] != "crashed":
+        if file.exists() and (outcome := _saved(file))["status"] != "crashed":
             accept(number, outcome)
 
     # Seed by seed, so that drift in the machine's speed falls on all arms alike.
@@ -159,6 +159,15 @@ def _files(train: Train, planned: list[Planned], folder: Path) -> dict[int, Path
         own = (labels["arm"], digests[id(job.wrap)], digests[id(job.arguments)])
         files[number] = folder / f"{fingerprint((shared, own, job.seed, job.threads))[:24]}.json"
     return files
+
+
+def _saved(file: Path) -> dict[str, Any]:
+    outcome = storage.read(file)
+    try:
+        Run("", 0, {}, {}, **outcome)
+    except TypeError as error:
+        raise storage.damaged(file, error) from None
+    return outcome
 
 
 def _judged(run: Run, needed: list[str]) -> Run:

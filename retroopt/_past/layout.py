@@ -75,9 +75,9 @@ class Layout:
             for tensor in module._parameters.values():
                 if tensor is not None:
                     signature += (id(tensor), is_lazy(tensor) or _traits(tensor))
-            for tensor in module._buffers.values():
-                if tensor is not None:
-                    signature.append(is_lazy(tensor) or _traits(tensor))
+            for buffer in module._buffers.values():
+                if buffer is not None:
+                    signature.append(is_lazy(buffer) or _traits(buffer))
         return signature
 
 

@@ -83,9 +83,8 @@ class Memory(Source):
         written: Any = 1.0
         if not (outputs.is_cpu and _is_distinct_and_finite(index, output)):
             output, written = map(_quick, _merge_duplicates(index, output))
-        _blend(
-            *map(_quick, (outputs, mass, index, output)), (1 - self._settings["decay"]) * written
-        )
+        gain = (1 - self._settings["decay"]) * written
+        _blend(_quick(outputs), _quick(mass), _quick(index), _quick(output), gain)
 
     def abandon(self, *, only_backpropagated: bool = False) -> None:
         self._pending.drop(only_backpropagated=only_backpropagated)

@@ -11,6 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from retroopt import _checks
 from retroopt._distributed import from_all_ranks
+from retroopt._eager import never_compiled
 from retroopt._terms import pair_sums
 from retroopt._terms.graph import as_points, nearest_pairs
 
@@ -21,7 +22,7 @@ _FIRST_ORDER_ONLY = (
 )
 
 
-@torch._disable_dynamo
+@never_compiled
 def graph_smoothness_loss(
     embeddings: Tensor,
     labels: Tensor,

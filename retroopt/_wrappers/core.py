@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from retroopt import _checks
+from retroopt._eager import never_compiled
 from retroopt._past.memory import Memory
 from retroopt._past.sandbox import ForwardClosure
 from retroopt._past.snapshot import Snapshot, check_forward_closure
@@ -101,7 +102,7 @@ class PastWrapper(OptimizerProxy):
         term = self._progress.last_term
         return torch.zeros(()) if term is None else term
 
-    @torch._disable_dynamo
+    @never_compiled
     def loss(
         self,
         output: Tensor,
@@ -129,7 +130,7 @@ class PastWrapper(OptimizerProxy):
         self._note(request, term)
         return term
 
-    @torch._disable_dynamo
+    @never_compiled
     def past(self, closure: ForwardClosure) -> Any:
         """The past model's output, of any structure, without gradient."""
         snapshot, progress = self._snapshot("past()"), self._progress
@@ -145,8 +146,8 @@ class PastWrapper(OptimizerProxy):
         self._snapshot("snapshot()").take()
 
     @with_step_hooks
-    @torch._disable_dynamo
-    def step(  # type: ignore[override]
+    @never_compiled
+    def step(
         self,
         closure: Callable[..., Any] | None = None,
         *,

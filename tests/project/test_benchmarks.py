@@ -1,0 +1,88 @@
+import json
+
+import pytest
+import torch
+
+from benchmarks.models.dialogue_rnn import DialogueRNN
+from benchmarks.paper import __main__ as paper
+from benchmarks.paper.generation import inception_score
+from benchmarks.paper.workload import at_best_validation
+from benchmarks.smoothness import __main__ as smoothness
+from benchmarks.smoothness.corruptions import NAMES, mean_corruption_error
+from benchmarks.speed import __main__ as speed
+from benchmarks.speed import arms, timing
+from retroopt import DEFAULT_ARMS, Comparison, distillation_loss, retrospective_loss
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# One of each model and method, through the command. The others differ in their data or size.
+THROUGH_THE_COMMAND = [
+    *("fashion-mnist-lenet", "spoken-digits-lenet", "table-6", "ablation-optimizer"),
+    *("cora-gcn", "citeseer-arma", "omniglot-protonet-conv4", "omniglot-baseline++-conv4"),
+    *(f"fashion-mnist-{kind}-narrow" for kind in ("dcgan", "lsgan", "acgan")),
+    *("meld-dialogue-rnn", "emobank-mlp"),
+]
+
+
+@pytest.mark.parametrize("name", THROUGH_THE_COMMAND)
+def test_every_arm_of_a_quick_run_finishes(name, tmp_path):
+    paper.main([name, "--quick", "--out", str(tmp_path)])
+    result = Comparison.load(tmp_path / f"{name}.json")
+    assert [run.error for run in result.runs if run.status != "finished"] == []
+
+
+@pytest.mark.parametrize("name", sorted(set(paper.WORKLOADS) - set(THROUGH_THE_COMMAND)))
+def test_each_other_workload_takes_a_step(name):
+    workload = paper.WORKLOADS[name]
+    data = workload.generate()
+    assert workload.schedule(data).period >= 1
+    [report] = workload.train(data, 1, 0, DEFAULT_ARMS["control"], device="cpu")
+    assert report[workload.metric] >= 0
+
+
+def test_the_smoothness_benchmark(tmp_path):
+    pytest.importorskip("cv2", exc_type=ImportError)
+    smoothness.main(["--quick", "--out", str(tmp_path)])
+    result = Comparison.load(tmp_path / "smoothness-fashion-mnist-losses.json")
+    assert all(f"10-nn/{name}" in result.runs[1].history[0] for name in NAMES)
+
+
+def test_the_speed_benchmark(tmp_path):
+    parts = ["mlp", "logits", "smoothness", "long-run", "compare"]
+    speed.main([*parts, "--quick", "--out", str(tmp_path)])
+    assert list(json.loads((tmp_path / "speed-cpu.json").read_text())) == ["hardware", *parts]
+
+
+def test_the_loops_by_hand_compute_our_terms():
+    batch = *torch.randn(2, 6, 4), torch.randint(4, (6,))
+    torch.testing.assert_close(arms.retrospective_by_hand(*batch), 0.1 * retrospective_loss(*batch))
+    torch.testing.assert_close(arms.distillation_by_hand(*batch), distillation_loss(*batch))
+
+
+def test_peak_bytes():
+    def work():
+        return [torch.empty(1000).numel(), torch.empty(500), torch.empty(250)]
+
+    assert timing.peak_bytes(work, torch.device("cpu")) == 4000
+
+
+def test_test_scores_are_taken_at_the_best_validation():
+    reports = [{"validation_error": v, "test_error": t} for v, t in ((5, 6), (3, 7), (4, 1))]
+    assert [r["test_error"] for r in at_best_validation(reports, "error", "min")] == [6, 7, 7]
+
+
+def test_inception_score_counts_the_classes_drawn_with_confidence():
+    assert inception_score(100 * torch.eye(10)[:4]) == pytest.approx(4)
+    assert inception_score(torch.zeros(4, 10)) == pytest.approx(1)
+
+
+def test_corruption_errors():
+    ours, baseline = (dict.fromkeys(NAMES, e) | {"clean": c} for e, c in ((30, 20), (50, 10)))
+    assert mean_corruption_error(ours, baseline, relative=False) == pytest.approx(60)
+    assert mean_corruption_error(ours, baseline, relative=True) == pytest.approx(25)
+
+
+def test_padding_does_not_reach_a_dialogue():
+    model, dialogues = DialogueRNN(3, 2).eval(), torch.randn(2, 4, 4)
+    dialogues[..., 0] = torch.tensor([[0, 1, -1, -1], [0, 1, 2, 0]])
+    torch.testing.assert_close(model(dialogues)[:1, :, :2], model(dialogues[:1, :2]))
