@@ -6,13 +6,24 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
 from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.retro import RetroWrapper
 
 Wrap = Callable[..., Any]
 Grid = Mapping[str, Sequence[Any]]
 
-_PLAIN = partial(RetroWrapper, weight=0.0)
+
+class Plain(RetroWrapper):
+    """A wrapper that stays off, whatever weight the training function gives it."""
+
+    weight = property(lambda self: 0.0, lambda self, value: None)
+
+    def __init__(self, optimizer: Optimizer, model: nn.Module, **options: Any) -> None:
+        options["weight"] = 0.0
+        super().__init__(optimizer, model, **options)
 
 
 @dataclass(frozen=True)
@@ -25,14 +36,14 @@ class Arm:
         tune: Replaces the comparison's ``tune`` for this arm. It must have as many points.
     """
 
-    wrap: Wrap = _PLAIN
+    wrap: Wrap = Plain
     arguments: Mapping[str, Any] = field(default_factory=dict)
     tune: Grid | None = None
 
 
 DEFAULT_ARMS: Mapping[str, Wrap] = MappingProxyType(
     {
-        "plain": _PLAIN,
+        "plain": Plain,
         "retrospective": RetroWrapper,
         # The default term's first half, 0.1 * (2 + 1) * d(g, y), with no past.
         "control": partial(RetroWrapper, kappa=0.0, weight=0.3),

@@ -44,7 +44,7 @@ def learning_curves(comparison: Comparison, metric: str) -> Figure:
     lines = math.ceil(len(points) / columns)
     figure = Figure((max(6.5, 2.3 * columns), 0.8 + (3 if columns == 1 else 2.2) * lines))
     figure.set_layout_engine("constrained")
-    panels = figure.subplots(lines, columns, squeeze=False, sharey=True).flatten()
+    panels = figure.subplots(lines, columns, squeeze=False, sharex=True, sharey=True).flatten()
     late: list[float] = []
     for panel, (point, rows) in zip(panels, points.items(), strict=False):
         for row in rows:
@@ -61,15 +61,22 @@ def learning_curves(comparison: Comparison, metric: str) -> Figure:
             )
             late += mean[len(mean) // 5 :].compressed().tolist()
         panel.set_title(point, fontsize=8)
+        if not any(run.curve(metric) for row in rows for run in comparison.runs_of(row)):
+            panel.text(0.5, 0.5, "not reported", ha="center", transform=panel.transAxes)
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     for panel in panels[len(points) :]:
         panel.set_visible(False)
-    if late and (margin := 0.25 * (max(late) - min(late))):  # Early reports would dwarf the rest.
-        panels[0].set_ylim(min(late) - margin / 2, max(late) + margin)
+    low, high = panels[0].get_ylim()
+    if (
+        late and 0 < (span := max(late) - min(late)) < (high - low) / 3
+    ):  # Early reports dwarf these.
+        panels[0].set_ylim(min(late) - span / 4, max(late) + span / 2)
     figure.supxlabel("report", fontsize=9)
     figure.supylabel(metric, fontsize=9)
     handles = [Line2D([], [], color=colour) for colour in colours.values()]
-    figure.legend(handles, list(colours), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(
+        handles, list(colours), loc="outside upper center", ncols=max(4, columns), frameon=False
+    )
     return figure
 
 
@@ -79,17 +86,22 @@ def paired_differences(comparison: Comparison) -> Figure:
     rows = [row for row in comparison.rows if row.arm != comparison.baseline]
     figure = Figure((7.5, 1 + 0.27 * len(rows)), layout="constrained")
     axes, colours, metric = figure.subplots(), _colours(comparison), comparison.metric
+    reach = 0.0
     for height, row in enumerate(rows):
         baseline = comparison.runs_of(comparison.row(comparison.baseline, **row.grid))
         pairs = zip(comparison.runs_of(row), baseline, strict=True)
         scores = np.array([(a.final(metric), b.final(metric)) for a, b in pairs], dtype=float)
-        colour = colours[row.arm]
-        axes.plot(scores[:, 0] - scores[:, 1], [height] * len(scores), ".", color=colour, alpha=0.5)
+        colour, gaps = colours[row.arm], scores[:, 0] - scores[:, 1]
+        reach = max(reach, np.nan_to_num(np.abs(gaps)).max())
+        axes.plot(gaps, [height] * len(scores), ".", color=colour, alpha=0.5)
         if row.interval:
             axes.plot(row.interval, [height, height], color=colour)
         if row.difference is not None:
             axes.plot(row.difference, height, "D", color=colour)
     axes.axvline(0, color="black", linewidth=0.8)
+    if reach:  # With few seeds an interval is so wide that it would squeeze the points to a line.
+        left, right = axes.get_xlim()
+        axes.set_xlim(max(left, -3 * reach), min(right, 3 * reach))
     names = [", ".join(filter(None, (label(row.grid), row.arm))) + _failures(row) for row in rows]
     axes.set_yticks(range(len(rows)), names)
     axes.set_ylim(len(rows) - 0.4, -0.6)
@@ -108,13 +120,14 @@ def difference_map(comparison: Comparison) -> Figure:
     arms = [row.arm for row in next(iter(points.values()))]
     values = np.array([[row.difference for row in rows] for rows in points.values()], dtype=float)
     limit = float(np.nan_to_num(np.abs(values)).max()) or 1.0
+    digits = max(0, 1 - math.floor(math.log10(limit)))
     figure = Figure((3.6 + 1.05 * len(arms), 1.3 + 0.4 * len(points)), layout="constrained")
     axes = figure.subplots()
     colours = "RdBu_r" if comparison.goal == "min" else "RdBu"
     image = axes.pcolormesh(values, cmap=colours, vmin=-limit, vmax=limit)
     for y, rows in enumerate(points.values()):
         for x, row in enumerate(rows):
-            text = "" if row.difference is None else f"{row.difference:+.2g}"
+            text = "" if row.difference is None else f"{row.difference:+.{digits}f}"
             text += " *" * (row.verdict in ("better", "worse")) + _failures(row).replace(
                 " ", "\n", 1
             )

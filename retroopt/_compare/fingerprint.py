@@ -116,6 +116,8 @@ def _function_parts(function: FunctionType, home: str) -> list[object]:
         if isinstance(module, ModuleType) and not _version(module.__name__, home):
             used += [vars(module)[name] for name in attributes if name in vars(module)]
     imported = [s.argval for s in steps if s.opname == "IMPORT_NAME"]
+    if imported:  # An import may be relative.
+        imported.append(function.__globals__.get("__package__") or "")
     sources = [_source(name) for name in imported]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, cells, used, sources]
 
@@ -133,17 +135,24 @@ def _version(module_name: str, home: str) -> str | None:
     if package in sys.stdlib_module_names or package == "retroopt":
         return package
     file = getattr(sys.modules.get(package), "__file__", None)
-    installed = file is not None and (
-        "-packages" in file or file.startswith(sysconfig.get_path("purelib"))
-    )
-    if installed and package not in (home, "__main__"):
+    if file is not None and _is_installed(file) and package not in (home, "__main__"):
         return f"{package} {vars(sys.modules[package]).get('__version__')}"
     return None
 
 
-def _source(module_name: str) -> bytes | None:
+def _source(module_name: str) -> list[bytes]:
+    """Every file of the module's package, any of which may be reached by a computed name."""
+    spec = None
     with suppress(ImportError, ValueError):
-        spec = importlib.util.find_spec(module_name)
-        if spec and spec.has_location and spec.origin:
-            return Path(spec.origin).read_bytes()
-    return None
+        spec = importlib.util.find_spec(module_name.partition(".")[0])
+    if spec is None:
+        return []
+    files = [Path(spec.origin)] if spec.has_location and spec.origin else []
+    for folder in spec.submodule_search_locations or ():
+        if not _is_installed(folder):
+            files += sorted(Path(folder).rglob("*.py"))
+    return [file.read_bytes() for file in files]
+
+
+def _is_installed(path: str) -> bool:
+    return "-packages" in path or path.startswith(sysconfig.get_path("stdlib"))

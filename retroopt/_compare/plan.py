@@ -78,7 +78,10 @@ def _points(name: str, grid: Grid | None) -> list[dict[str, Any]]:
         axes[key] = list(values) if is_list else []
         shown = [_label(value) for value in axes[key]]
         if not shown or len(set(shown)) < len(shown):
-            raise ValueError(f"{name}[{key!r}] must be a list of distinct values, got {values!r}.")
+            raise ValueError(
+                f"{name}[{key!r}] must be a list of distinct values, or of functions with "
+                f"distinct names, got {values!r}."
+            )
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 

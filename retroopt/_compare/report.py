@@ -13,11 +13,11 @@ from retroopt._compare import figures, tables
 from retroopt._compare.comparison import Comparison
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 76em; margin: 2em auto;
+body { font: 14px/1.45 system-ui, sans-serif; color: #222; max-width: 84em; margin: 2em auto;
   padding: 0 1em }
 div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1em }
-th, td { text-align: left; padding: .25em .8em; border-bottom: 1px solid #ddd; white-space: nowrap }
+th, td { text-align: left; padding: .25em .6em; border-bottom: 1px solid #ddd; white-space: nowrap }
 p { color: #555; margin: .2em 0 }
 img { max-width: 100% }
 """

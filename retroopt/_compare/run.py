@@ -3,6 +3,7 @@
 import hashlib
 import math
 import random
+import re
 import threading
 import time
 import traceback
@@ -68,6 +69,14 @@ class Run:
         curve = self.curve(metric)
         return curve[-1][1] if curve and self.status == "finished" else None
 
+    @property
+    def cause(self) -> str:
+        """Of a failure, in one line."""
+        if self.error is None:
+            return self.status
+        places = re.findall(r'File "(?:.*[/\\])?(.*)", line (\d+)', self.error)
+        return self.error.splitlines()[-1] + "".join(f" ({f}:{n})" for f, n in places[-1:])
+
     def curve(self, metric: str) -> list[tuple[float, float | None]]:
         """(seconds, value) at each report of this metric."""
         reports = zip(self.times, self.history, strict=True)
@@ -80,6 +89,11 @@ def execute(train: Train, job: Job) -> dict[str, Any]:
     outcome: dict[str, Any] = {"history": [], "times": []}
 
     def wrap(optimizer: torch.optim.Optimizer, model: nn.Module, **options: Any) -> Any:
+        if clash := sorted(options.keys() & getattr(job.wrap, "keywords", {}).keys()):
+            raise UsageError(
+                f"train passes {clash} to wrap, which would override an arm's own value. Set it in "
+                "arms= instead, with functools.partial."
+            )
         wrapper = job.wrap(optimizer, model, **options)
         outcome.setdefault("start", _digest(model))
         models.append(model)

@@ -114,6 +114,12 @@ def _verdict(
             return _UNDECIDED
         return "better" if _sign(goal) * interval[0] < 0 else "worse"
 
+    own_failures, their_failures = (
+        sum(s is None for s in side) for side in zip(*pairs, strict=True)
+    )
+    counts = [[failures, len(pairs) - failures] for failures in (own_failures, their_failures)]
+    if own_failures > their_failures and stats.fisher_exact(counts).pvalue <= alpha:
+        return "worse"
     # A failure has no score, but it does have a rank: below any run that finished.
     costs = [[float("inf") if s is None else _sign(goal) * s for s in pair] for pair in pairs]
     wins, losses = sum(a < b for a, b in costs), sum(a > b for a, b in costs)
@@ -121,8 +127,7 @@ def _verdict(
         return _UNDECIDED
     if wins < losses:
         return "worse"
-    fails_more = sum(a is None for a, _ in pairs) > sum(b is None for _, b in pairs)
-    return _UNDECIDED if fails_more else "better"
+    return _UNDECIDED if own_failures > their_failures else "better"
 
 
 def _time_to_reach(run: Run, score: float | None, metric: str, goal: Goal) -> float:

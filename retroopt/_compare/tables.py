@@ -98,7 +98,7 @@ def _notes(comparison: "Comparison") -> list[str]:
     if comparison.validation is not None:
         notes.append(f"Each arm was tuned on {comparison.validation}, with the same budget.")
     failures = Counter(
-        (run.arm, label(run.grid | run.tuned), (run.error or "diverged").splitlines()[-1])
+        (run.arm, label(run.grid | run.tuned), run.cause)
         for run in comparison.runs
         if run.status != "finished"
     )

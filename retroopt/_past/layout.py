@@ -117,6 +117,7 @@ def _refuse_torchscript(named: list[tuple[str, nn.Module]]) -> None:
     for prefix, module in named:
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(
-                f"model.{prefix}".rstrip(".") + " is a TorchScript module, whose weights cannot "
+                f"model.{prefix}".rstrip(".")
+                + " is a TorchScript module, whose weights and mode cannot "
                 "be swapped. Pass the original module (torch.compile works), or use memory=."
             )

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -47,6 +48,12 @@ class Memory(Source):
                 "sequences and maps, use the snapshot: leave memory= out and pass a closure."
             )
         index = self._checked_index(request.index, len(output), may_sync=first)
+        if first and not output.is_meta and output.isneginf().any():
+            warnings.warn(
+                "output holds -inf, and the memory keeps only finite rows, so these samples never "
+                "get a past. Mask with a large finite number such as -1e4, or use the snapshot.",
+                stacklevel=2,
+            )
         self._follow(output)
         return Request(output, None, index)
 

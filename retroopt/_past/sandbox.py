@@ -1,25 +1,25 @@
 """Run a closure on the live module with other weights, and leave no trace on the module."""
 
-import copy
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_internals
-from torch.nn.parameter import is_lazy
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from retroopt._past import randomness
-from retroopt._past.audit import audited
+from retroopt._past import attributes, randomness
+from retroopt._past.audit import WeightIsWritten, audited
 from retroopt._past.layout import Layout, is_compiled
 
 ForwardClosure = Callable[[Any], Any]
+Call = Callable[[ForwardClosure, nn.Module], Any]
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
-_CONTAINERS = (list, dict, set, deque)
 _set_attribute = object.__setattr__  # Module.__setattr__ is slow, and not needed for __dict__.
 
 
@@ -27,24 +27,26 @@ class Sandbox:
     """The past pass.
 
     For the length of a call each module has a copy of its ``__dict__``, so whatever the pass
-    assigns is thrown away. What it changes in place must be copied first. That is too costly to do
-    for everything, so the first pass of each closure copies everything and notes what was needed.
+    assigns is thrown away. What it changes in place needs more. That is too costly to do for
+    everything, so each closure's first pass, its *rehearsal*, finds out where it is needed.
     """
 
     def __init__(self, layout: Layout) -> None:
-        self._net = layout.net
-        self._modules = layout.modules
+        self.layout = layout
         self._holder = _Holder(layout.modules)
-        self._keys, self._devices = _keys(layout), _devices(layout)
-        self._streams = [randomness.TORCH_CPU, *randomness.device_streams(self._devices)]
-        self._draws = False  # Whether any rehearsal drew a random number.
+        self._keys = _keys(layout)
+        self._streams = [randomness.TORCH_CPU, *randomness.device_streams(_devices(layout))]
+        self._signature = _signature(layout)
         self._rehearsed: set[object] = set()
-        self._written: dict[tuple[int, str], nn.Module] = {}
+        # What rehearsals have found.
+        self._draws = False
+        self._written: list[attributes.Attribute] = []
+        self._written_weights: set[str] = set()
+        self._weight_lists: list[attributes.Attribute] = []
 
     def serves(self, layout: Layout) -> bool:
         """Whether what was learnt still holds. A cast or a resize does not undo it."""
-        own = self._modules, self._keys, self._devices
-        return own == (layout.modules, _keys(layout), _devices(layout))
+        return self._signature == _signature(layout)
 
     def run(
         self,
@@ -53,81 +55,136 @@ class Sandbox:
         *,
         train: bool,
         salt: tuple[int, ...],
-        call: Callable[[ForwardClosure, nn.Module], Any] | None = None,
+        call: Call | None = None,
     ) -> Any:
         """``closure(net)`` on ``tensors``, without gradient. ``call`` may do it faster."""
         kind = (getattr(closure, "__code__", type(closure)), train)
-        rehearsal = kind not in self._rehearsed
-        streams = self._streams
-        if rehearsal:
-            streams = list({*streams, randomness.PYTHON, randomness.NUMPY})
+        while kind not in self._rehearsed:
+            streams = list({*self._streams, randomness.PYTHON, randomness.NUMPY})
+            rehearsal = partial(self._rehearse, closure, streams)
+            try:
+                result = self._isolated(rehearsal, tensors, train, streams, salt)
+            except WeightIsWritten as interruption:
+                self._written_weights.add(interruption.name)
+                continue
+            self._rehearsed.add(kind)
+            # A rehearsal is not compiled, so it rounds differently. A resumed run must not notice.
+            if not call and not any(map(is_compiled, self.layout.net.modules())):
+                return result
+        performance = partial(self._perform, closure, call, train)
+        return self._isolated(
+            performance, tensors, train, self._streams, salt if train or self._draws else None
+        )
 
-        def body() -> Any:
-            if rehearsal:
-                return self._rehearse(closure, streams)
-            for (_, name), module in self._written.items():
-                _shield(module, name)
-            if train:  # Any normalisation layer may have left eval mode since the rehearsal.
-                for module in self._modules:
-                    for name in module._buffers if module.training else ():
-                        _shield(module, name)
-            return call(closure, self._net) if call else closure(self._net)
-
+    def _isolated(
+        self,
+        body: Callable[[dict[str, Tensor]], Any],
+        tensors: dict[str, Tensor],
+        train: bool,
+        streams: list[randomness.Stream],
+        salt: tuple[int, ...] | None,
+    ) -> Any:
+        modules, live_weights = self.layout.modules, self.layout.parameters
         # In a model that is training, layers that the user keeps in eval mode stay there.
-        keep_flags = train and self._net.training
+        keep_flags = train and self.layout.net.training
         hooked = bool(module_internals._global_forward_hooks)
-        live = [module.__dict__ for module in self._modules]
-        random_states = randomness.save(streams)
-        grad, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-        fast_attention = torch.backends.mha.get_fastpath_enabled()
+        live = [module.__dict__ for module in modules]
+        random_states, modes = randomness.save(streams), _swap_modes(_PAST_MODES)
         try:
-            if rehearsal or train or self._draws:
+            if salt is not None:
                 randomness.reseed(streams, salt)
-            for module, attributes in zip(self._modules, live, strict=True):
-                stand_in = attributes.copy()
-                stand_in["_buffers"] = attributes["_buffers"].copy()
+            for module, own in zip(modules, live, strict=True):
+                stand_in = own.copy()
+                stand_in["_buffers"] = own["_buffers"].copy()
                 if not keep_flags:
                     stand_in["training"] = train
-                if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
+                if own["_forward_hooks"] or own["_forward_pre_hooks"]:
                     hooked = True
+                    if isinstance(module, LazyModuleMixin):
+                        stand_in["_forward_pre_hooks"] = OrderedDict({-1: _refuse_lazy})
                 _set_attribute(module, "__dict__", stand_in)
-            torch.set_grad_enabled(False)
-            torch.set_autocast_cache_enabled(False)  # A cast cached now would have no gradient.
-            torch.backends.mha.set_fastpath_enabled(False)  # It zeroes padded positions.
+            if self._written_weights:
+                weights = live_weights | tensors
+                tensors = tensors | {name: weights[name].clone() for name in self._written_weights}
             placed = {key: tensors[name] for key, name in self._keys if name in tensors}
-            with _IgnoreGradientHooks() if hooked or rehearsal else nullcontext():
-                result = torch.func.functional_call(self._holder, placed, body, tie_weights=False)
+            with _IgnoreGradientHooks() if hooked else nullcontext():
+                arguments = (body, tensors)
+                return torch.func.functional_call(
+                    self._holder, placed, arguments, tie_weights=False
+                )
         finally:
-            torch.backends.mha.set_fastpath_enabled(fast_attention)
-            torch.set_autocast_cache_enabled(cache)
-            torch.set_grad_enabled(grad)
-            for module, attributes in zip(self._modules, live, strict=True):
-                _set_attribute(module, "__dict__", attributes)
+            for module, own in zip(modules, live, strict=True):
+                _set_attribute(module, "__dict__", own)
+            _swap_modes(modes)
             randomness.rewind(random_states)
-        self._rehearsed.add(kind)
-        # A rehearsal is never compiled, so it rounds differently. A resumed run must not notice.
-        if rehearsal and (call or any(map(is_compiled, self._net.modules()))):
-            return self.run(closure, tensors, train=train, salt=salt, call=call)
-        return result
 
-    def _rehearse(self, closure: ForwardClosure, streams: list[randomness.Stream]) -> Any:
-        with torch.inference_mode(False), torch.no_grad():  # Inference tensors have no version.
-            copies = [
-                (module, name, *pair, getattr(pair[1], "_version", None))
-                for module in self._modules
-                for name in (*module._buffers, *(vars(module).keys() - _BOOKKEEPING))
-                if (pair := _shield(module, name))
-            ]
+    def _perform(
+        self, closure: ForwardClosure, call: Call | None, train: bool, tensors: dict[str, Tensor]
+    ) -> Any:
+        if self._weight_lists:
+            self._redirect_weight_lists(tensors)
+        written = self._written
+        if train:  # Any normalisation layer may have left eval mode since the rehearsal.
+            training = (module for module in self.layout.modules if module.training)
+            buffers = [(module, name) for module in training for name in module._buffers]
+            written = list(dict.fromkeys(written + buffers))
+        shield = attributes.Shield(written)
+        try:
+            return call(closure, self.layout.net) if call else closure(self.layout.net)
+        finally:
+            shield.lift()
+
+    def _rehearse(
+        self, closure: ForwardClosure, streams: list[randomness.Stream], tensors: dict[str, Tensor]
+    ) -> Any:
+        layout, everything = self.layout, attributes.all_attributes(self.layout.modules)
+        replaced = {id(live): name for name, live in layout.parameters.items() if name in tensors}
+        ids = set(replaced)
+        self._weight_lists = [
+            a for a in everything if attributes.holds_any(vars(a[0]).get(a[1]), ids)
+        ]
+        self._redirect_weight_lists(tensors)
+        in_place = {name: tensors.get(name, live) for name, live in layout.parameters.items()}
+        unshielded = {name: w for name, w in in_place.items() if name not in self._written_weights}
         positions = {stream: stream.position() for stream in streams}
 
-        result = audited(closure, self._net, self._modules)
-
+        shield = attributes.Shield(everything)
+        try:
+            result = audited(closure, layout.net, layout.modules, replaced, unshielded)
+            self._written = list(dict.fromkeys(self._written + shield.written()))
+        finally:
+            shield.lift()
         if drawn := [stream for stream in streams if stream.position() != positions[stream]]:
             self._streams, self._draws = list({*self._streams, *drawn}), True
-        for module, name, *evidence in copies:
-            if _may_be_written(*evidence):
-                self._written[id(module), name] = module
         return result
+
+    def _redirect_weight_lists(self, tensors: dict[str, Tensor]) -> None:
+        """``functional_call`` misses parameters that a module also keeps in a plain list."""
+        weights = self.layout.parameters
+        past = {id(live): tensors[name] for name, live in weights.items() if name in tensors}
+        for module, name in self._weight_lists:
+            if attributes.holds_any(value := vars(module).get(name), past.keys()):
+                vars(module)[name] = attributes.substituted(value, past)
+
+
+# Off in the past pass: gradients; autocast's cache, whose casts would have no gradient; the fast
+# attention path, which zeroes padded positions; and parametrize's cache of the live weights.
+_PAST_MODES = (False, False, False, 0)
+
+
+def _swap_modes(modes: tuple[bool, bool, bool, int]) -> tuple[bool, bool, bool, int]:
+    attention = torch.backends.mha
+    before = (
+        torch.is_grad_enabled(),
+        torch.is_autocast_cache_enabled(),
+        attention.get_fastpath_enabled(),
+        parametrize._cache_enabled,
+    )
+    torch.set_grad_enabled(modes[0])
+    torch.set_autocast_cache_enabled(modes[1])
+    attention.set_fastpath_enabled(modes[2])
+    parametrize._cache_enabled = modes[3]
+    return before
 
 
 class _Holder(nn.Module):
@@ -137,8 +194,8 @@ class _Holder(nn.Module):
         super().__init__()
         self._modules.update((str(i), module) for i, module in enumerate(modules))
 
-    def __call__(self, body: Callable[[], Any]) -> Any:
-        return body()
+    def __call__(self, body: Callable[..., Any], *arguments: Any) -> Any:
+        return body(*arguments)
 
 
 class _IgnoreGradientHooks(TorchFunctionMode):
@@ -148,6 +205,10 @@ class _IgnoreGradientHooks(TorchFunctionMode):
         if func in (Tensor.retain_grad, Tensor.register_hook) and not args[0].requires_grad:
             args = (torch.empty(0, requires_grad=True), *args[1:])
         return func(*args, **(kwargs or {}))
+
+
+def _refuse_lazy(module: nn.Module, *_: object) -> None:
+    raise RuntimeError(f"{type(module).__name__} has no weights yet. Run the live model first.")
 
 
 def _keys(layout: Layout) -> list[tuple[str, str]]:
@@ -160,24 +221,5 @@ def _devices(layout: Layout) -> set[torch.device]:
     return {parameter.device for parameter in layout.parameters.values()}
 
 
-def _shield(module: nn.Module, name: str) -> tuple[Any, Any] | None:
-    """Replace a mutable attribute or buffer with a copy, and return (original, copy)."""
-    home: dict[str, Any] = module._buffers if name in module._buffers else vars(module)
-    original = home.get(name)
-    if isinstance(original, Tensor) and not is_lazy(original):
-        home[name] = original.clone()
-    elif isinstance(original, _CONTAINERS):
-        home[name] = copy.copy(original)
-    else:
-        return None
-    return original, home[name]
-
-
-def _may_be_written(original: Any, duplicate: Any, version: int | None) -> bool:
-    if not isinstance(original, Tensor):
-        return True  # Containers are cheap to copy.
-    if duplicate._version != version:
-        return True
-    # Fused kernels and writes to `.data` count no version.
-    comparable = original.layout is torch.strided and not original.is_meta
-    return comparable and not torch.equal(original, duplicate)
+def _signature(layout: Layout) -> tuple[object, ...]:
+    return layout.modules, _keys(layout), _devices(layout), layout.trainable_ids

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from retroopt._past import sharding
 from retroopt._past.layout import Layout
-from retroopt._past.sandbox import ForwardClosure, Sandbox
+from retroopt._past.sandbox import Call, ForwardClosure, Sandbox
 from retroopt._past.source import Request, Source
 from retroopt._terms.evaluate import working_dtype
 
@@ -33,7 +33,7 @@ class Snapshot(Source):
         self._layout: Layout | None = None
         self._sandbox: Sandbox | None = None
         self._compile = compile
-        self._compiled: Callable[[ForwardClosure, nn.Module], Any] | None = None
+        self._compiled: Call | None = None
         if Layout(model).sharded and compile:
             raise ValueError(
                 "compile=True cannot capture a model under fully_shard. Leave it out, and compile "
@@ -130,7 +130,7 @@ class Snapshot(Source):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_layout": None, "_sandbox": None, "_compiled": None}
 
-    def _call(self) -> Callable[[ForwardClosure, nn.Module], Any] | None:
+    def _call(self) -> Call | None:
         # At the first step the past is the present, and under L1 even rounding would give a push.
         if not (self._compile and self._taken):
             return None
@@ -191,6 +191,7 @@ class Snapshot(Source):
             layout = self._layout = Layout(self._model)
             if self._sandbox is None or not self._sandbox.serves(layout):
                 self._sandbox = Sandbox(layout)
+            self._sandbox.layout = layout
         elif not refit:
             return layout
         saved = {}

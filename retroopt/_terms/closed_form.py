@@ -63,7 +63,7 @@ def _by_class(output: Tensor, past: Tensor) -> Array:
 
 
 class WeightedSum(torch.autograd.Function):
-    """The sum of a closed form's rows, times ``weights``: a number, or one for each row.
+    """The scaled sum of a closed form over the rows that were seen, or over all.
 
     ``by_autograd`` gives the same sum from the plain formula, for higher derivatives.
     """
@@ -72,13 +72,15 @@ class WeightedSum(torch.autograd.Function):
     def forward(
         ctx: Any,
         output: Tensor,
-        arguments: tuple[ClosedForm, Tensor, Tensor | None, float | Array],
+        arguments: tuple[ClosedForm, Tensor, Tensor | None, float, Tensor | None],
         by_autograd: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        closed_form, past, target, weights = arguments
+        closed_form, past, target, scale, seen = arguments
         with np.errstate(all="ignore"):  # Like torch, pass NaN on without a warning.
             values, gradient = closed_form(output, past, target)
-            total, gradient = (values * weights).sum(), gradient * weights
+            if seen is not None:
+                values, gradient = np.where(seen.numpy(), values, 0), gradient * seen.numpy()
+            total, gradient = values.sum() * scale, gradient * scale
         ctx.by_autograd = by_autograd
         ctx.gradient = torch.from_numpy(np.ascontiguousarray(gradient.T, values.dtype))
         ctx.save_for_backward(output)

@@ -57,7 +57,7 @@ def evaluate(
     scale = weight / output.shape[0] if reduction == "mean" else weight
     total: Tensor = closed_form.WeightedSum.apply(
         output,
-        (term.closed_form, past, target, scale if seen is None else seen.numpy() * scale),
+        (term.closed_form, past, target, scale, seen),
         lambda output: _by_autograd(term.formula, output, past, task, weight, seen),
     )
     return total
@@ -83,7 +83,7 @@ def _by_autograd(
         values = at_positions(output, past, target)
 
     if seen is not None:
-        values = values * (seen if values.ndim == 1 else seen[:, None])
+        values = values.where(seen if values.ndim == 1 else seen[:, None], 0.0)
     if counted is not None:
         values = values.where(counted, 0.0)
     if reduction == "none":

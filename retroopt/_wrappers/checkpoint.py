@@ -13,6 +13,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from retroopt import _checks
+from retroopt._wrappers.closures import built_in_name
 from retroopt._wrappers.settings import checked
 
 KEY = "retroopt"
@@ -52,11 +53,14 @@ def detach(state: dict[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any] | N
 
 
 def read(
-    entry: Mapping[str, Any], method: str, own: Mapping[str, Any]
+    entry: Mapping[str, Any], method: str, base: Optimizer, own: Mapping[str, Any]
 ) -> tuple[int, dict[str, Any], Mapping[str, Any]]:
     """The clock, settings and past of an entry, for a wrapper of this method and settings."""
     if entry["method"] != method:
         raise ValueError(f"it is for the {entry['method']} term, not the {method} term")
+    kinds = entry["optimizer"], built_in_name(base)
+    if None not in kinds and kinds[0] != kinds[1]:
+        raise ValueError(f"it is for {kinds[0]}, not {kinds[1]}")
     settings = checked({name: entry["settings"][name] for name in own})
     if settings["memory"] != own["memory"]:
         raise ValueError(f"it has memory={settings['memory']}, not memory={own['memory']}")

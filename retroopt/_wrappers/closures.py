@@ -3,10 +3,42 @@
 import inspect
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import torch
 
 from retroopt._past.snapshot import accepts
+
+
+def built_in_name(optimizer: torch.optim.Optimizer) -> str | None:
+    kind = type(optimizer)
+    return kind.__name__ if kind.__module__.startswith("torch.optim.") else None
+
+
+def evaluate_and_step(optimizer: torch.optim.Optimizer, closure: Callable[[], Any]) -> Any:
+    """Step an optimizer of unknown habits.
+
+    LBFGS calls its closure first. SAM needs gradients beforehand, and calls its closure after it
+    has moved the weights. Many take none, or ignore it. So the gradients are there from the start,
+    and the closure is run again only once they or the weights have changed.
+    """
+
+    def versions() -> list[object]:
+        weights = (p for group in optimizer.param_groups for p in group["params"])
+        return [(p._version, None if p.grad is None else p.grad._version) for p in weights]
+
+    loss = closure()
+    unused: list[list[object]] = [versions()]
+
+    def reevaluate() -> Any:
+        return loss if unused and unused.pop() == versions() else closure()
+
+    # The class's step, because a scheduler's patch on the instance hides the signature.
+    if accepts(type(optimizer).step, optimizer, closure):
+        optimizer.step(reevaluate)
+    else:
+        optimizer.step()
+    return loss
 
 
 def calls_closure_once(optimizer: torch.optim.Optimizer) -> bool:

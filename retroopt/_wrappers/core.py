@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from retroopt import _checks
 from retroopt._eager import never_compiled
+from retroopt._past import sharding
 from retroopt._past.memory import Memory
 from retroopt._past.sandbox import ForwardClosure
 from retroopt._past.snapshot import Snapshot, check_forward_closure
@@ -179,7 +181,7 @@ class PastWrapper(OptimizerProxy):
             closures.check_backward_closure(closure)
         return self._advance(closure)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(set_to_none)
         if not self._progress.repeating:
             self._source.abandon(only_backpropagated=True)
@@ -220,7 +222,7 @@ class PastWrapper(OptimizerProxy):
             past, seen = self._source.recall(request, self._progress.steps + 1)
         return evaluate(self._build_term(), request.output, past, task, self.weight, seen)
 
-    def _advance(self, closure: Callable[[], Any] | None) -> Any:
+    def _advance(self, closure: Callable[[], Any] | None, *, whole: bool = False) -> Any:
         """Lines 12 to 15: the past takes the weights from before the update."""
         progress, source = self._progress, self._source
         step = progress.steps + 1
@@ -239,7 +241,10 @@ class PastWrapper(OptimizerProxy):
                 self.base.step()
             else:  # LBFGS and its like move the weights between evaluations that share one past.
                 source.hold(step)
-                loss = self.base.step(differentiate)
+                step_base = (
+                    partial(closures.evaluate_and_step, self.base) if whole else self.base.step
+                )
+                loss = step_base(differentiate)
                 source.advance(step)
         except BaseException:
             source.abandon()
@@ -294,9 +299,10 @@ class PastWrapper(OptimizerProxy):
 
     def _is_dry_run(self) -> bool:
         """torch.distributed.checkpoint steps at learning rate 0 to make an optimizer's state."""
-        return not self._progress.asked_since_step and all(
-            group.get("lr") == 0 for group in self.param_groups
-        )
+        if self._progress.asked_since_step or any(g.get("lr") != 0 for g in self.param_groups):
+            return False
+        gradients = (p.grad for group in self.param_groups for p in group["params"])
+        return not any(grad is not None and sharding.local(grad).any() for grad in gradients)
 
     def _nest(self) -> list["PastWrapper"]:
         """This wrapper, and those directly inside it."""
@@ -312,6 +318,7 @@ class PastWrapper(OptimizerProxy):
     def _save(self) -> dict[str, Any]:
         entry = {
             "method": self._method,
+            "optimizer": closures.built_in_name(self.base),
             "steps": self.steps,
             "settings": dict(self._settings),
             "past": self._source.state_dict(),
@@ -323,7 +330,9 @@ class PastWrapper(OptimizerProxy):
             base_state, entry = checkpoint.detach(state)
             steps, settings, past = 0, self._settings, None
             if entry is not None:
-                steps, settings, past = checkpoint.read(entry, self._method, self._settings)
+                steps, settings, past = checkpoint.read(
+                    entry, self._method, self.base, self._settings
+                )
             install_past = self._source.prepare_load(past)
             checkpoint.load_base(self.base, base_state)
         self._settings.update(settings)

@@ -56,8 +56,9 @@ class OptimizerProxy(Optimizer):
     base: Optimizer
     """The wrapped optimizer."""
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.base.zero_grad(set_to_none)
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """``set_to_none`` is by default as for the wrapped optimizer."""
+        self.base.zero_grad() if set_to_none is None else self.base.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.base.add_param_group(param_group)

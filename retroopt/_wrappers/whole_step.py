@@ -70,9 +70,9 @@ def whole_step(
         wrapper._source.abandon()
     if first:
         with _buffers_restored_on_error(outer._model):
-            outer._advance(differentiate)
+            outer._advance(differentiate, whole=True)
     else:
-        outer._advance(differentiate)
+        outer._advance(differentiate, whole=True)
     return task_losses[0]
 
 

@@ -53,7 +53,8 @@ train = make(24)
 @pytest.fixture
 def digest(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    for name in ("user_module", "lazy_user_module"):
+    (tmp_path / "lazy_user_module").mkdir()
+    for name in ("user_module", "lazy_user_module/__init__", "lazy_user_module/inner"):
         (tmp_path / f"{name}.py").write_text("RATE = 1")
 
     def of(source):
@@ -76,7 +77,7 @@ def test_the_users_other_modules(digest, tmp_path):
     digests = {digest(SOURCE)}
     sys.modules["user_module"].RATE = 2
     digests.add(digest(SOURCE))
-    (tmp_path / "lazy_user_module.py").write_text("RATE = 2")
+    (tmp_path / "lazy_user_module" / "inner.py").write_text("RATE = 2")
     assert len(digests | {digest(SOURCE)}) == 3
 
 

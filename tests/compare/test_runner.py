@@ -63,6 +63,21 @@ def test_the_control_is_the_default_terms_target_half():
     torch.testing.assert_close(*terms)
 
 
+def test_the_training_function_cannot_change_what_an_arm_is():
+    def weighted(seed, wrap):
+        def ramped(optimizer, model):
+            opt = wrap(optimizer, model, weight=0.2)
+            opt.weight = 0.5
+            return opt
+
+        return train(seed, ramped)
+
+    plain = compare(weighted, arms=ONE_ARM).row("plain")
+    assert plain.mean == compare(train, arms=ONE_ARM).row("plain").mean
+    with pytest.raises(ValueError, match="override an arm's own value"):
+        compare(weighted)
+
+
 def test_a_planted_effect_is_found():
     result = compare(train, seeds=8, arms={"longer": Arm(arguments={"steps": 40})})
     assert result.row("longer").verdict == "better"
@@ -98,7 +113,7 @@ def test_failed_runs_are_counted_and_shown():
     result = compare(scripted(report), arms=ONE_ARM, seeds=3)
     assert [run.status for run in result.runs[:3]] == ["crashed", "finished", "diverged"]
     assert "2/3" in str(result)
-    assert "Failed: 1 of plain: ZeroDivisionError" in str(result)
+    assert "Failed: 1 of plain: ZeroDivisionError: division by zero (test_runner.py:" in str(result)
 
 
 def test_weights_that_are_not_finite_are_a_divergence_whatever_the_score():

@@ -48,7 +48,7 @@ def test_failures_count_as_losses():
     assert comparison(plain=plain, a=gains).row("a").verdict == "better"
     once = comparison(plain=plain, a=[None, *gains[1:]]).row("a")
     assert (once.failed, once.seeds, once.verdict) == (1, 12, "cannot tell with this many seeds")
-    assert comparison(plain=plain, a=[None] * 12).row("a").verdict == "worse"
+    assert comparison(plain=plain[:5], a=[None] * 5).row("a").verdict == "worse"
     assert comparison(plain=[None] * 12, a=plain).row("a").verdict == "better"
 
 

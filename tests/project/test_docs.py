@@ -20,7 +20,7 @@ def number_after(label, text):
     return float(re.search(rf"{label}: ([\d.]+)", text)[1])
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     torchrun = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     for name, value in torchrun.items():

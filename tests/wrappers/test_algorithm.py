@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 
-from retroopt import RetroWrapper, retrospective_loss
+from retroopt import RetroWrapper, _checks, retrospective_loss
+from retroopt._past import memory
+from retroopt._terms import closed_form
 from tests import helpers as h
 
 OPTIMIZERS = {
@@ -50,6 +52,17 @@ def test_follows_algorithm_1(kind, form, data):
     h.train(opt, model, batches, form)
     torch.manual_seed(1)
     h.assert_same(model, h.train_reference(literal, batches))
+
+
+@h.each_kind
+def test_so_does_the_code_that_a_gpu_runs(kind, monkeypatch):
+    monkeypatch.setattr(closed_form, "MAX_ELEMENTS", 0)
+    monkeypatch.setattr(memory, "_quick", lambda tensor: tensor)
+    monkeypatch.setattr(memory, "_is_distinct_and_finite", lambda *_: False)
+    monkeypatch.setattr(_checks, "value_range", lambda *_, may_sync: None)
+    model, batches = h.make_model(), h.make_batches(9)
+    opt, literal = h.wrap(kind, model), h.reference(kind, model)
+    h.assert_same(h.train(opt, model, batches), h.train_reference(literal, batches))
 
 
 def summed_gradient_steps(make_optimizer, model, inputs, kappa):

@@ -181,7 +181,7 @@ def test_foreign_states_are_refused():
     assert_refused("retro-memory", trained_state("retro-memory", memory=30), "memory=30")
     assert_refused("retro", trained_state("retro", edit=widen), r"4\.(weight|bias)' in shape")
     assert_refused("retro", trained_state("retro", edit=rename), r"4\.0\.weight.*lacks")
-    assert_refused("retro", trained_state("retro", h.sgd), "Nothing was changed")
+    assert_refused("retro", trained_state("retro", torch.optim.AdamW), "for AdamW, not Adam")
     assert_refused("retro", torch.optim.SGD(build("retro")[0].parameters()).state_dict(), "betas")
     assert_refused("retro", h.make_model().state_dict(), "param_groups")
 

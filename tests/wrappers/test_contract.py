@@ -10,7 +10,7 @@ import pytest
 import schedulefree
 import torch
 import torch.nn.functional as F
-from pytorch_optimizer import Lookahead
+from pytorch_optimizer import SAM, Lookahead
 from torch.optim import lr_scheduler as lrs
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.optim.swa_utils import SWALR
@@ -145,6 +145,47 @@ def test_a_schedule_free_optimizer_gets_its_modes(kind, form):
     opt.train(), literal.optimizer.train()
     h.train(opt, model, batches, form), h.train_reference(literal, batches)
     opt.eval(), literal.optimizer.eval()
+    h.assert_same(model, literal.model)
+
+
+class TakesNoClosure(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+    def zero_grad(self):
+        super().zero_grad()
+
+
+class IgnoresItsClosure(torch.optim.SGD):
+    def step(self, closure=None):
+        super().step()
+
+
+@h.each_kind
+@h.each_form
+@pytest.mark.parametrize("make", [TakesNoClosure, IgnoresItsClosure])
+def test_hand_written_optimizers(kind, form, make):
+    model, batches = h.make_model(batch_norm=True), h.make_batches(6)
+    opt = h.wrap(kind, model, make(model.parameters(), lr=0.1, momentum=0.5))
+    literal = h.reference(kind, model)
+    h.assert_same(h.train(opt, model, batches, form), h.train_reference(literal, batches))
+
+
+@h.each_kind
+def test_sam_gets_both_of_its_gradients(kind):
+    make, model = partial(SAM, base_optimizer=torch.optim.SGD, lr=0.1), h.make_model()
+    opt, literal = h.wrap(kind, model, make(model.parameters())), h.reference(kind, model, make)
+    for index, x, y in h.make_batches(6):
+        h.whole_step(opt, model, (index, x, y))
+        frozen = copy.deepcopy(literal)
+
+        def backward(source):
+            literal.model.zero_grad()
+            output = literal.model(x)
+            (F.cross_entropy(output, y) + source.term(output, y, lambda n: n(x), index)).backward()
+
+        backward(literal)
+        literal.step(partial(backward, frozen))
     h.assert_same(model, literal.model)
 
 

@@ -127,7 +127,8 @@ def test_a_step_without_the_term_shows_the_missing_line(kind, with_closure):
 def test_the_term_may_be_guarded_by_active():
     model = h.make_model()
     opt, literal = h.wrap("retro", model, warmup=3), h.reference("retro", model, warmup=3)
-    for batch in h.make_batches(5):
+    for number, batch in enumerate(h.make_batches(5)):
+        opt.param_groups[0]["lr"] = literal.optimizer.param_groups[0]["lr"] = number / 10
         opt.zero_grad()
         _, x, y = batch
         (h.total_loss(opt, model, batch) if opt.active else F.cross_entropy(model(x), y)).backward()

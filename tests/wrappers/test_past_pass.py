@@ -282,8 +282,90 @@ def test_a_mutable_cache():
 def test_whatever_else_the_closure_calls_runs_twice():
     _, opt, _ = aged(small)
     discriminator, log = nn.BatchNorm1d(3), []
-    opt.past(lambda generator: log.append(discriminator(generator(X))))
-    assert discriminator.num_batches_tracked == len(log) == 1
+    trainer = SimpleNamespace(best=discriminator.state_dict(), seen=torch.zeros(()))
+
+    def closure(generator):
+        trainer.seen += 1
+        discriminator.running_mean += 1
+        log.append(discriminator(generator(X)))
+
+    opt.past(closure)
+    assert discriminator.num_batches_tracked == trainer.seen == len(log) == 1
+
+
+def test_a_container_shared_with_a_hook_carries_the_pasts_values():
+    def extractor():
+        model = Custom(lambda self, x: (self.layer(x), self.features["layer"])[1])
+        features = model.features = {}
+        model.layer.register_forward_hook(lambda _, __, output: features.update(layer=output))
+        return model
+
+    model, opt, then = aged(extractor)
+    live = model(X)
+    assert_past(opt, then, lambda net: net(X))
+    assert model.features["layer"] is live
+
+
+def test_nested_state_and_late_hooks_are_restored():
+    def forward(self, x):
+        self.state.aux_loss = self.layer(x).sum()
+        self.losses["aux"].append(1)
+        if not self.training:
+            self.layer.register_forward_hook(lambda *_: None)
+        return self.layer(x)
+
+    model, opt, _ = aged(lambda: Custom(forward))
+    model.state, model.losses = SimpleNamespace(), {"aux": []}
+    model(X)
+    for _ in range(2):
+        opt.past(lambda net: net(X))
+    assert model.state.aux_loss.requires_grad
+    assert (model.losses, model.layer._forward_hooks) == ({"aux": [1]}, {})
+
+
+def test_parameters_reached_by_another_way():
+    def listed():
+        model = Custom(lambda self, x: F.linear(x, *self.weights))
+        model.weights = list(model.parameters())
+        return model
+
+    _, opt, then = aged(listed)
+    assert_past(opt, then, lambda net: net(X))
+
+    model, opt, then = aged(lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 3)))
+    with nn.utils.parametrize.cached():
+        model(X)
+        assert_past(opt, then, lambda net: net(X))
+
+    model, opt, _ = aged(lambda: Custom(lambda self, x: x @ weight))
+    weight = model.layer.weight
+    with pytest.raises(ValueError, match=r"'layer\.weight' through a reference of its own"):
+        opt.past(lambda net: net(X))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_model_that_rescales_its_weights_for_eval_mode(frozen):
+    def forward(self, x):  # As RWKV does.
+        if not self.training and not hasattr(self, "rescaled"):
+            self.rescaled = self.layer.weight.data.div_(2) is not None
+        return self.layer(x)
+
+    def build():
+        model = Custom(forward)
+        model.layer.weight.requires_grad_(not frozen)
+        return model
+
+    model, opt, then = aged(build)
+    live = model(X)
+    assert_past(opt, then, lambda net: net(X))
+    assert torch.equal(model(X), live)
+
+
+def test_a_lazy_module_must_run_live_first():
+    model = nn.LazyLinear(3)
+    with pytest.raises(RuntimeError, match="Run the live model first"):
+        h.wrap("retro", model).past(lambda net: net(X))
+    assert (model(X).shape, model.in_features) == ((8, 3), 5)
 
 
 def test_forward_hooks_fire_in_both_passes_and_may_ask_for_gradients():

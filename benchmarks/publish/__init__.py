@@ -1,0 +1,1 @@
+"""Rebuild the tables and figures in ``docs`` from ``benchmarks/results``."""

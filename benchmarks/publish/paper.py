@@ -1,0 +1,120 @@
+"""The tables and pictures of ``docs/results.md``."""
+
+from functools import cache
+
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+from benchmarks.options import RESULTS
+from benchmarks.paper.catalogue import WORKLOADS
+from benchmarks.publish.claims import CLAIMS, Claim
+from benchmarks.publish.markdown import table, with_interval
+from retroopt import Comparison
+from retroopt._compare import figures as drawings
+from retroopt._compare.statistics import Row
+from retroopt._compare.tables import label
+
+_OURS = ("retrospective", "paper, mean", "paper, sum")
+_ARMS = (*_OURS, "control", "label smoothing", "distillation")
+
+
+def tables() -> dict[str, str]:
+    usual = [name for name, workload in WORKLOADS.items() if not workload.arms and _load(name)]
+    return {
+        "claims": table(
+            ["source", "setting", "paper", "ours: plain", "with the term", "outcome"],
+            map(_claim, CLAIMS),
+        ),
+        "arms": table(["workload", "steps", "seeds", "plain", *_ARMS], map(_all_arms, usual)),
+        "momentum": _by_momentum("digits-momentum", ["kappa 2", "control"]),
+    }
+
+
+def figures() -> dict[str, Figure]:
+    momentum = Comparison.load(RESULTS / "digits-momentum.json")
+    drawn = {
+        "momentum-map": drawings.difference_map(momentum),
+        "momentum-angles": drawings.learning_curves(momentum, "angle_term_task"),
+    }
+    for name in (name for name in WORKLOADS if (RESULTS / name / "plain.png").exists()):
+        drawn[name] = figure = Figure((7, 3.2), layout="constrained")
+        for axes, arm in zip(figure.subplots(1, 2), ("plain", "retrospective"), strict=True):
+            axes.imshow(imread(RESULTS / name / f"{arm}.png"))
+            axes.set_title(arm)
+            axes.set_axis_off()
+    return drawn
+
+
+@cache
+def _load(name: str | None) -> Comparison | None:
+    path = RESULTS / f"{name}.json"
+    return Comparison.load(path) if path.exists() else None
+
+
+def _style(result: Comparison) -> str:
+    return ".4f" if result.metric == "test_mse" else ".2f"
+
+
+def _plain(result: Comparison, row: Row) -> str:
+    return with_interval(row.mean, None, _style(result)) + _failures(row)
+
+
+def _difference(result: Comparison, row: Row) -> str:
+    text = with_interval(row.difference, row.interval, "+" + _style(result))
+    return (f"**{text}**" if row.verdict in ("better", "worse") else text) + _failures(row)
+
+
+def _failures(row: Row) -> str:
+    return f" ({row.failed} failed)" if row.failed else ""
+
+
+def _steps(result: Comparison) -> str:
+    steps, full = (int(result.environment[key]) for key in ("steps", "paper_steps"))
+    return f"{steps:,}" if steps == full else f"{steps:,} of {full:,}"
+
+
+def _claim(claim: Claim) -> list[str]:
+    result, start = _load(claim.workload), [claim.source, claim.setting, claim.reported]
+    arms = [claim.arm] if claim.arm else _OURS
+    rows = [r for r in (result.rows if result else []) if r.arm in arms and r.grid == claim.grid]
+    if result is None or not rows:
+        aside = f"; see the stand-in `{claim.stand_in}`" if _load(claim.stand_in) else ""
+        return [*start, "-", "-", f"not run{aside}"]
+    # The arm with the paper's settings is shown, unless another bears the paper out.
+    shown = max(rows, key=lambda row: (row.verdict == "better", row.arm == "paper, mean"))
+    outcome = "reproduced" if shown.verdict == "better" else "not reproduced"
+    if " of " in _steps(result):
+        outcome += f" in {_steps(result)} steps"
+    ours = f"{_difference(result, shown)} ({shown.arm})"
+    return [*start, _plain(result, result.row("plain", **claim.grid)), ours, outcome]
+
+
+def _all_arms(name: str) -> list[object]:
+    result = Comparison.load(RESULTS / f"{name}.json")
+    cells = {row.arm: _difference(result, row) for row in result.rows}
+    metric = result.metric.removeprefix("test_").replace("_", " ")
+    title = f"{name}: {metric} {'↓' if result.goal == 'min' else '↑'}"
+    plain = result.row("plain")
+    return [
+        title,
+        _steps(result),
+        plain.seeds,
+        _plain(result, plain),
+        *(cells.get(a, "-") for a in _ARMS),
+    ]
+
+
+def _by_momentum(name: str, arms: list[str]) -> str:
+    result = Comparison.load(RESULTS / f"{name}.json")
+    return table(
+        ["setting", "plain error, %", *arms],
+        (
+            [
+                label(row.grid),
+                _plain(result, row),
+                *(_difference(result, result.row(arm, **row.grid)) for arm in arms),
+            ]
+            for row in result.rows
+            if row.arm == "plain"
+        ),
+    )
