@@ -14,7 +14,7 @@ from benchmarks.speed import arms, smoothness, steps, timing, upkeep
 from benchmarks.speed.workloads import FOR_GPU, WORKLOADS
 
 _SMOOTHNESS_SHAPES = ((100, 128), (1024, 128), (4096, 128), (65536, 128), (256, 16), (2500, 512))
-_LONG_RUNS = ("retro loss()", "distill step()", "retro memory", "distill memory loss()")
+_LONG_RUNS = ("retro step()", "distill memory loss()")
 
 
 def parts(device: torch.device, budget: float, quick: bool) -> dict[str, Callable[[], Any]]:
@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all for this device")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--seconds", type=float, default=40, help="for each workload (default: 40)")
+    parser.add_argument("--seconds", type=float, default=30, help="for each workload (default: 30)")
     parser.add_argument("--quick", action="store_true", help="small sizes, to check that it runs")
     parser.add_argument("--out", type=Path, help="default: benchmarks/results, unless --quick")
     options = parser.parse_args(arguments)

@@ -128,11 +128,12 @@ class Sandbox:
             training = (module for module in self.layout.modules if module.training)
             buffers = [(module, name) for module in training for name in module._buffers]
             written = list(dict.fromkeys(written + buffers))
-        shield = attributes.Shield(written)
+        shield = attributes.Shield(written) if written else None
         try:
             return call(closure, self.layout.net) if call else closure(self.layout.net)
         finally:
-            shield.lift()
+            if shield:
+                shield.lift()
 
     def _rehearse(
         self, closure: ForwardClosure, streams: list[randomness.Stream], tensors: dict[str, Tensor]

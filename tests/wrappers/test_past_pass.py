@@ -9,12 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch_geometric.nn import GCNConv
 
 from retroopt import RetroWrapper
 from tests import helpers as h
 
 X = torch.randn(8, 5, generator=torch.Generator().manual_seed(0))
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="removed from torch"
+)
 
 
 def aged(build, **settings):
@@ -147,7 +149,10 @@ def test_reparametrised_weights(norm):
     assert torch.equal(model.weight, weight)
 
 
+@needs_torchscript
 def test_a_cached_graph_convolution_keeps_its_cache():
+    from torch_geometric.nn import GCNConv
+
     model, opt, then = aged(lambda: GCNConv(5, 3, cached=True))
     edges = torch.randint(8, (2, 20))
     assert_past(opt, then, lambda net: net(X, edges))
@@ -383,6 +388,7 @@ def test_forward_hooks_fire_in_both_passes_and_may_ask_for_gradients():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@needs_torchscript
 def test_torchscript_is_refused_at_construction():
     scripted = torch.jit.script(nn.Linear(5, 3))
     for model in (scripted, nn.Sequential(scripted)):
