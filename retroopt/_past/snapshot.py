@@ -88,10 +88,12 @@ class Snapshot(Source):
         if self._is_due(step):
             own = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
             if not own.issuperset(layout.trainable_ids):
-                self._hold(but=own)
+                self._held |= self._clones(lambda _, parameter: id(parameter) not in own)
 
     def hold(self, step: int) -> None:
-        self._hold(but=set()) if self._is_due(step) else self._notice_unfreezing()
+        self._notice_unfreezing()
+        if self._is_due(step):
+            self._held |= self._clones(lambda name, _: name not in self._held)
 
     def advance(self, step: int) -> None:
         if not self._taken:
@@ -144,11 +146,11 @@ class Snapshot(Source):
         period = self._settings["period"]
         return not self._taken or (period is not None and step % period == 0)
 
-    def _hold(self, but: set[int]) -> None:
-        self._held |= {
+    def _clones(self, wanted: Callable[[str, Tensor], bool]) -> dict[str, Tensor]:
+        return {
             name: parameter.detach().clone()
             for name, parameter in self._follow().parameters.items()
-            if parameter.requires_grad and id(parameter) not in but
+            if parameter.requires_grad and wanted(name, parameter)
         }
 
     def _notice_unfreezing(self) -> Layout:

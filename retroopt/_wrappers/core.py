@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -231,6 +230,12 @@ class PastWrapper(OptimizerProxy):
             with torch.enable_grad():
                 loss = closure() if closure else None
             self._require_term()
+            return loss
+
+        def differentiate_and_hold() -> Any:
+            loss = differentiate()
+            if not progress.repeating:
+                source.hold(step)  # Again, for lazy parameters that exist only now.
             progress.repeating = True
             return loss
 
@@ -241,10 +246,10 @@ class PastWrapper(OptimizerProxy):
                 self.base.step()
             else:  # LBFGS and its like move the weights between evaluations that share one past.
                 source.hold(step)
-                step_base = (
-                    partial(closures.evaluate_and_step, self.base) if whole else self.base.step
-                )
-                loss = step_base(differentiate)
+                if whole:
+                    loss = closures.evaluate_and_step(self.base, differentiate_and_hold)
+                else:
+                    loss = self.base.step(differentiate_and_hold)
                 source.advance(step)
         except BaseException:
             source.abandon()

@@ -12,6 +12,7 @@ from torch import nn
 
 from retroopt import RetroWrapper
 from tests import helpers as h
+from tests.wrappers.test_contract import IgnoresItsClosure
 
 X = torch.randn(8, 5, generator=torch.Generator().manual_seed(0))
 needs_torchscript = pytest.mark.skipif(
@@ -215,13 +216,14 @@ def test_the_snapshot_follows_unfreezing(kind, warmup):
 
 @h.each_snapshot
 @h.each_form
-def test_lazy_modules(kind, form):
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, IgnoresItsClosure])
+def test_lazy_modules(kind, form, optimizer):
     def lazy():
         torch.manual_seed(0)
         return nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(affine=False)).double()
 
     batches, model = h.make_batches(7), lazy()
-    h.train(h.wrap(kind, model), model, batches, form)
+    h.train(h.wrap(kind, model, optimizer(model.parameters(), 0.1, 0.5)), model, batches, form)
     twin = lazy()
     twin.eval()(batches[0][1])
     h.assert_same(model, h.train_reference(h.reference(kind, twin.train()), batches))
