@@ -1,6 +1,7 @@
 """The tables and pictures of ``docs/results.md``."""
 
 from functools import cache
+from statistics import fmean
 
 from matplotlib.figure import Figure
 from matplotlib.image import imread
@@ -26,7 +27,7 @@ def tables() -> dict[str, str]:
             map(_claim, CLAIMS),
         ),
         "arms": table(["workload", "steps", "seeds", "plain", *_ARMS], map(_all_arms, usual)),
-        "momentum": _by_momentum("digits-momentum", ["kappa 2", "control"]),
+        "momentum": _by_momentum(Comparison.load(RESULTS / "digits-momentum.json")),
     }
 
 
@@ -104,17 +105,18 @@ def _all_arms(name: str) -> list[object]:
     ]
 
 
-def _by_momentum(name: str, arms: list[str]) -> str:
-    result = Comparison.load(RESULTS / f"{name}.json")
+def _by_momentum(result: Comparison) -> str:
+    def angle(row: Row, name: str) -> str:
+        values = [v for run in result.runs_of(row) for _, v in run.curve(name) if v is not None]
+        return f"{fmean(values):.0f}°" if values else "-"
+
+    def cells(plain: Row) -> list[str]:
+        term, control = (result.row(arm, **plain.grid) for arm in ("kappa 2", "control"))
+        differences = [_difference(result, row) for row in (term, control)]
+        angles = [angle(term, name) for name in ("angle_term_task", "angle_term_momentum")]
+        return [label(plain.grid), _plain(result, plain), *differences, *angles]
+
     return table(
-        ["setting", "plain error, %", *arms],
-        (
-            [
-                label(row.grid),
-                _plain(result, row),
-                *(_difference(result, result.row(arm, **row.grid)) for arm in arms),
-            ]
-            for row in result.rows
-            if row.arm == "plain"
-        ),
+        ["setting", "plain error, %", "kappa 2", "control", "term to task", "term to momentum"],
+        (cells(row) for row in result.rows if row.arm == "plain"),
     )

@@ -99,7 +99,7 @@ def _plane() -> Figure:
         raw.scatter(points[own, 0], points[own, 1], s=4, label=name)
         around.hist(angles[own], bins=120, range=(-180, 180), alpha=0.7)
     raw.set(title="The network's two outputs", aspect="equal", adjustable="datalim")
-    around.set(title="Their direction, which is all that the loss sees", xlabel="degrees")
+    around.set(title="Their direction, which the loss sees", xlabel="degrees")
     figure.legend(loc="outside right center", frameon=False, markerscale=3)
     return figure
 

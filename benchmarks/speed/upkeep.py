@@ -1,5 +1,6 @@
 """Costs outside a single step: a long run, the comparison tool, and the import."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any
 import psutil
 import torch
 
+import retroopt
 from benchmarks.speed import arms, steps, timing
 from retroopt import DEFAULT_ARMS, ShortPeriodWarning, compare
 from retroopt._studies import data, models, training
@@ -50,7 +52,8 @@ def comparison_tool(length: int) -> dict[str, Any]:
 
 
 def import_seconds(repeats: int) -> float:
-    """On top of importing torch."""
+    """On top of importing torch, and byte-compiled as pip leaves it."""
+    compileall.compile_dir(retroopt.__path__[0], quiet=1)
     script = "import torch, time; t = time.time(); import retroopt; print(time.time() - t)"
     return median(
         float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(repeats)

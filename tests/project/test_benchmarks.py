@@ -7,6 +7,7 @@ from benchmarks.models.dialogue_rnn import DialogueRNN
 from benchmarks.paper import __main__ as paper
 from benchmarks.paper.generation import inception_score
 from benchmarks.paper.workload import at_best_validation
+from benchmarks.publish import __main__ as publish
 from benchmarks.smoothness import __main__ as smoothness
 from benchmarks.smoothness.corruptions import NAMES, mean_corruption_error
 from benchmarks.speed import __main__ as speed
@@ -51,6 +52,11 @@ def test_the_speed_benchmark(tmp_path):
     parts = ["mlp", "logits", "smoothness", "long-run", "compare"]
     speed.main([*parts, "--quick", "--out", str(tmp_path)])
     assert list(json.loads((tmp_path / "speed-cpu.json").read_text())) == ["hardware", *parts]
+
+
+def test_the_docs_show_the_committed_results():
+    for path, text in publish.pages().items():
+        assert path.read_text(encoding="utf-8") == text, "Run python -m benchmarks.publish."
 
 
 def test_the_loops_by_hand_compute_our_terms():
