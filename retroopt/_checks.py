@@ -1,7 +1,8 @@
 """Argument checks. Each message names the argument, what came and what would do."""
 
+import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -95,6 +96,25 @@ def value_range(tensor: Tensor, *, may_sync: bool) -> tuple[float, float] | None
         return min(values), max(values)
     least, greatest = tensor.detach().aminmax()
     return least.item(), greatest.item()
+
+
+def forward_closure(closure: object) -> None:
+    usage = "It takes the model and returns its output, as in `lambda net: net(x)`"
+    if not callable(closure):
+        raise TypeError(
+            f"closure is needed to run the past model, got {type(closure).__name__}. {usage}. "
+            "To do without, build the wrapper with memory=len(dataset) and pass index=."
+        )
+    if not accepts(closure, None):
+        raise TypeError(f"closure cannot be called with one argument. {usage}.")
+
+
+def accepts(function: Callable[..., object], *arguments: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
 
 
 def _real(name: str, value: Any) -> float:

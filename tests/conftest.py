@@ -1,11 +1,12 @@
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 torch.set_num_threads(1)
 

@@ -1,12 +1,12 @@
 """The past as a saved copy of the weights, or as their moving average."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from retroopt import _checks
 from retroopt._past import sharding
 from retroopt._past.layout import Layout
 from retroopt._past.sandbox import Call, ForwardClosure, Sandbox
@@ -47,7 +47,7 @@ class Snapshot(Source):
                 "memory=len(dataset)."
             )
         if first or not callable(request.closure):
-            check_forward_closure(request.closure)
+            _checks.forward_closure(request.closure)
             Layout(self._model)  # It may have been sharded since, in a way that is refused.
         return request
 
@@ -207,25 +207,6 @@ class Snapshot(Source):
                 saved[name] = _fitted(self._saved.get(name), live.detach(), dtype)
         self._saved = saved
         return layout
-
-
-def check_forward_closure(closure: object) -> None:
-    usage = "It takes the model and returns its output, as in `lambda net: net(x)`"
-    if not callable(closure):
-        raise TypeError(
-            f"closure is needed to run the past model, got {type(closure).__name__}. {usage}. "
-            "To do without, build the wrapper with memory=len(dataset) and pass index=."
-        )
-    if not accepts(closure, None):
-        raise TypeError(f"closure cannot be called with one argument. {usage}.")
-
-
-def accepts(function: Callable[..., object], *arguments: object) -> bool:
-    try:
-        inspect.signature(function).bind(*arguments)
-    except TypeError:
-        return False
-    return True
 
 
 def _fitted(past: Tensor | None, live: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from retroopt._past.snapshot import accepts
+from retroopt._checks import accepts
 
 
 def built_in_name(optimizer: torch.optim.Optimizer) -> str | None:

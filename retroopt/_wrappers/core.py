@@ -14,7 +14,7 @@ from retroopt._eager import never_compiled
 from retroopt._past import sharding
 from retroopt._past.memory import Memory
 from retroopt._past.sandbox import ForwardClosure
-from retroopt._past.snapshot import Snapshot, check_forward_closure
+from retroopt._past.snapshot import Snapshot
 from retroopt._past.source import Request, Source
 from retroopt._terms.evaluate import Term, evaluate, working_dtype
 from retroopt._terms.task import Activation, Task, positions, read_task
@@ -136,7 +136,7 @@ class PastWrapper(OptimizerProxy):
         """The past model's output, of any structure, without gradient."""
         snapshot, progress = self._snapshot("past()"), self._progress
         if not progress.asked_ever:
-            check_forward_closure(closure)
+            _checks.forward_closure(closure)
         snapshot.note(None, None, progress.steps + 1)
         result = snapshot.run(closure, progress.steps + 1)
         progress.asked_ever = progress.asked_since_step = True

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from retroopt import _checks
 from retroopt._past.sandbox import ForwardClosure
-from retroopt._past.snapshot import check_forward_closure
 from retroopt._past.source import Request
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def whole_step(
     """Lines 3 to 10 of Algorithm 1, with the terms of all directly nested wrappers."""
     first = not outer._progress.inputs_checked
     if first or not callable(closure):
-        check_forward_closure(closure)
+        _checks.forward_closure(closure)
     assert closure is not None
     if not callable(criterion):
         raise TypeError(
