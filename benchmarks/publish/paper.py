@@ -13,7 +13,7 @@ from benchmarks.publish.markdown import table, with_interval
 from retroopt import Comparison
 from retroopt._compare import figures as drawings
 from retroopt._compare.statistics import Row
-from retroopt._compare.tables import label
+from retroopt._compare.tables import failure_note, label
 
 _OURS = ("retrospective", "paper, mean", "paper, sum")
 _ARMS = (*_OURS, "control", "label smoothing", "distillation")
@@ -57,16 +57,12 @@ def _style(result: Comparison) -> str:
 
 
 def _plain(result: Comparison, row: Row) -> str:
-    return with_interval(row.mean, None, _style(result)) + _failures(row)
+    return with_interval(row.mean, None, _style(result)) + failure_note(row)
 
 
 def _difference(result: Comparison, row: Row) -> str:
     text = with_interval(row.difference, row.interval, "+" + _style(result))
-    return (f"**{text}**" if row.verdict in ("better", "worse") else text) + _failures(row)
-
-
-def _failures(row: Row) -> str:
-    return f" ({row.failed} failed)" if row.failed else ""
+    return (f"**{text}**" if row.verdict in ("better", "worse") else text) + failure_note(row)
 
 
 def _steps(result: Comparison) -> str:

@@ -16,7 +16,7 @@ from retroopt._classifier import Kind
 from retroopt._compare.arms import Wrap
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.models import lenet
-from retroopt._studies.training import batches, predict
+from retroopt._studies.training import batches, percent_wrong, predict
 
 BASELINE = "cross-entropy"
 BATCH_SIZE = 100
@@ -49,7 +49,7 @@ class Experiment:
         for name, split in self.corrupted.items():
             outputs = predict(model, split)
             for kind in ["argmax"] if "argmax" in classifiers else ["1-nn", "10-nn"]:
-                metrics[f"{kind}/{name}"] = _percent_wrong(classifiers[kind](outputs), split)
+                metrics[f"{kind}/{name}"] = percent_wrong(classifiers[kind](outputs), split)
         return metrics | {"test_error": metrics[f"{main}/test"]}
 
     def trained(
@@ -89,8 +89,4 @@ def unwrapped(optimizer: torch.optim.Optimizer, model: nn.Module) -> torch.optim
 
 
 def _error(classify: Classify, model: nn.Module, split: Split) -> float:
-    return _percent_wrong(classify(predict(model, split)), split)
-
-
-def _percent_wrong(predictions: Tensor, split: Split) -> float:
-    return 100 * (predictions != split.labels).double().mean().item()
+    return percent_wrong(classify(predict(model, split)), split)

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from retroopt._compare.comparison import Comparison
 from retroopt._compare.statistics import Row
-from retroopt._compare.tables import label
+from retroopt._compare.tables import failure_note, label
 
 P = ParamSpec("P")
 
@@ -102,7 +102,9 @@ def paired_differences(comparison: Comparison) -> Figure:
     if reach:  # With few seeds an interval is so wide that it would squeeze the points to a line.
         left, right = axes.get_xlim()
         axes.set_xlim(max(left, -3 * reach), min(right, 3 * reach))
-    names = [", ".join(filter(None, (label(row.grid), row.arm))) + _failures(row) for row in rows]
+    names = [
+        ", ".join(filter(None, (label(row.grid), row.arm))) + failure_note(row) for row in rows
+    ]
     axes.set_yticks(range(len(rows)), names)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     side = "left" if comparison.goal == "min" else "right"
@@ -128,7 +130,7 @@ def difference_map(comparison: Comparison) -> Figure:
     for y, rows in enumerate(points.values()):
         for x, row in enumerate(rows):
             text = "" if row.difference is None else f"{row.difference:+.{digits}f}"
-            text += " *" * (row.verdict in ("better", "worse")) + _failures(row).replace(
+            text += " *" * (row.verdict in ("better", "worse")) + failure_note(row).replace(
                 " ", "\n", 1
             )
             colour = "white" if abs(values[y, x]) > 0.6 * limit else "black"
@@ -151,7 +153,3 @@ def _by_point(comparison: Comparison) -> dict[str, list[Row]]:
 def _colours(comparison: Comparison) -> dict[str, str]:
     others = dict.fromkeys(row.arm for row in comparison.rows if row.arm != comparison.baseline)
     return {comparison.baseline: "black"} | {arm: f"C{i}" for i, arm in enumerate(others)}
-
-
-def _failures(row: Row) -> str:
-    return f" ({row.failed} failed)" if row.failed else ""

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from retroopt._compare.statistics import Row
+
 if TYPE_CHECKING:
     from retroopt._compare.comparison import Comparison
 
@@ -16,6 +18,10 @@ _MISSING = "-"
 
 def label(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def failure_note(row: Row) -> str:
+    return f" ({row.failed} failed)" if row.failed else ""
 
 
 def as_text(comparison: "Comparison") -> str:

@@ -121,5 +121,8 @@ def predict(model: nn.Module, split: Split) -> Tensor:
 
 
 def error(model: nn.Module, split: Split) -> float:
-    """In percent."""
-    return 100 * (predict(model, split).argmax(1) != split.labels).double().mean().item()
+    return percent_wrong(predict(model, split).argmax(1), split)
+
+
+def percent_wrong(predictions: Tensor, split: Split) -> float:
+    return 100 * (predictions != split.labels).double().mean().item()
