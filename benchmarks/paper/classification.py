@@ -13,7 +13,14 @@ from torch import nn
 from benchmarks.data import images, speech
 from benchmarks.models import backbones
 from benchmarks.models.resnet import cifar_resnet
-from benchmarks.paper.workload import Reports, Schedule, Workload, at_best_validation
+from benchmarks.paper.workload import (
+    Reports,
+    Schedule,
+    Workload,
+    at_best_validation,
+    placed,
+    report_count,
+)
 from retroopt import DEFAULT_ARMS
 from retroopt._compare.arms import Wrap
 from retroopt._studies import catalogue
@@ -31,8 +38,8 @@ def _train(
     picture: Path | None = None,
     **changes: Any,
 ) -> Reports:
-    recipe = recipe.changed(steps=steps, **changes)
-    model = recipe.model().to(recipe.device)
+    recipe = recipe.changed(steps=steps, reports=report_count(steps), **changes)
+    model = placed(recipe.model(), recipe.device)
     yield from at_best_validation(fit(model, data, recipe, seed, wrap), "error", "min")
     if picture and seed == 0 and isinstance(model, nn.Sequential):
         _draw_features(model[:-1], data.test.take(slice(2000)), picture)
@@ -108,7 +115,7 @@ def _speech(load: Callable[[Path], Splits], words: int, bands: int, network: str
     def schedule(epoch: int) -> Schedule:
         return Schedule(30 * epoch, max(1, epoch // 2), 8 / 30)
 
-    recipe = Recipe(model, 0, "adam", lr=3e-3, drops=(1 / 3, 2 / 3), batch_size=100, reports=5)
+    recipe = Recipe(model, 0, "adam", lr=3e-3, drops=(1 / 3, 2 / 3), batch_size=100)
     return _workload(load, ((1, bands, speech.FRAMES), words), recipe, schedule)
 
 

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from benchmarks.data import few_shot
 from benchmarks.models import backbones
-from benchmarks.paper.workload import Reports, Schedule, Workload, at_best_validation
+from benchmarks.paper.workload import (
+    Reports,
+    Schedule,
+    Workload,
+    at_best_validation,
+    placed,
+    report_count,
+)
 from retroopt._compare.arms import Wrap
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.training import batches, predict, report_steps
@@ -19,7 +26,7 @@ WAYS, SHOTS, QUERIES = 5, 5, 15
 EPISODES_AN_EPOCH, TEST_EPISODES, BATCH_SIZE = 100, 600, 16
 
 
-def _episodes(labels: Tensor, seed: int) -> Iterator[Tensor]:
+def episodes(labels: Tensor, seed: int) -> Iterator[Tensor]:
     """Indices of shape (ways, shots + queries), without end."""
     generator = torch.Generator().manual_seed(seed)
     members = [(labels == label).nonzero()[:, 0] for label in labels.unique()]
@@ -29,7 +36,7 @@ def _episodes(labels: Tensor, seed: int) -> Iterator[Tensor]:
         yield torch.stack([c[torch.randperm(len(c), generator=generator)[:size]] for c in classes])
 
 
-def _by_prototypes(features: Tensor) -> Tensor:
+def by_prototypes(features: Tensor) -> Tensor:
     """From (..., ways, shots + queries, features) to each query's logits."""
     prototypes, queries = features[..., :SHOTS, :].mean(-2), features[..., SHOTS:, :]
     return -(queries.flatten(-3, -2).unsqueeze(-2) - prototypes.unsqueeze(-3)).square().sum(-1)
@@ -43,7 +50,7 @@ def _cosines(features: Tensor, weights: Tensor) -> Tensor:
 def _by_new_cosine_head(features: Tensor) -> Tensor:
     """Baseline++ at test time: fit a head to each episode's shots, all episodes at once."""
     shots, queries = features[:, :, :SHOTS].flatten(1, 2), features[:, :, SHOTS:].flatten(1, 2)
-    labels = _labels(SHOTS).repeat(len(features))
+    labels = episode_labels(SHOTS).repeat(len(features))
     start = torch.randn(WAYS, features.shape[3], generator=torch.Generator().manual_seed(0))
     weights = F.normalize(start).repeat(len(features), 1, 1).requires_grad_()
     optimizer = torch.optim.Adam([weights], lr=0.01)
@@ -54,16 +61,16 @@ def _by_new_cosine_head(features: Tensor) -> Tensor:
     return _cosines(queries, weights.detach())
 
 
-def _labels(each: int) -> Tensor:
+def episode_labels(each: int) -> Tensor:
     return torch.arange(WAYS).repeat_interleave(each)
 
 
 def _accuracy(body: nn.Module, split: Split, classify: Callable[[Tensor], Tensor]) -> float:
     """On the same episodes for every arm and seed."""
     count = min(TEST_EPISODES, len(split.labels))
-    episodes = torch.stack(list(islice(_episodes(split.labels, seed=0), count)))
-    features, labels = predict(body, split), _labels(episodes.shape[2] - SHOTS)
-    guesses = torch.cat([classify(features[some]).argmax(2) for some in episodes.split(100)])
+    drawn = torch.stack(list(islice(episodes(split.labels, seed=0), count)))
+    features, labels = predict(body, split), episode_labels(drawn.shape[2] - SHOTS)
+    guesses = torch.cat([classify(features[some]).argmax(2) for some in drawn.split(100)])
     return 100 * (guesses == labels).double().mean().item()
 
 
@@ -84,7 +91,7 @@ class _Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if self.head is None:
-            return _by_prototypes(self.body(images.flatten(0, 1)).unflatten(0, images.shape[:2]))
+            return by_prototypes(self.body(images.flatten(0, 1)).unflatten(0, images.shape[:2]))
         return _cosines(self.body(images), self.head)
 
 
@@ -100,22 +107,22 @@ def _train(
 ) -> Reports:
     episodic, (train, validation, test) = method == "protonet", data
     classes = None if episodic else int(train.labels.max()) + 1
-    model = _Network(depth, train.inputs[:1], classes).to(device).train()
+    model = placed(_Network(depth, train.inputs[:1], classes), device).train()
     opt = wrap(torch.optim.Adam(model.parameters()), model)
     criterion = partial(F.cross_entropy, label_smoothing=label_smoothing)
     order = (
-        _episodes(train.labels, seed) if episodic else batches(len(train.labels), BATCH_SIZE, seed)
+        episodes(train.labels, seed) if episodic else batches(len(train.labels), BATCH_SIZE, seed)
     )
     accuracy = partial(
-        _accuracy, model.body, classify=_by_prototypes if episodic else _by_new_cosine_head
+        _accuracy, model.body, classify=by_prototypes if episodic else _by_new_cosine_head
     )
 
     def reports() -> Reports:
         for step, index in enumerate(islice(order, steps), 1):
             x, y = train.batch(index, device)
-            target = _labels(index.shape[1] - SHOTS).to(device) if episodic else y
+            target = episode_labels(index.shape[1] - SHOTS).to(device) if episodic else y
             opt.step(lambda net: net(x), target=target, criterion=criterion)
-            if step in report_steps(steps, min(10, 1 + steps // 1000)):  # Each embeds two splits.
+            if step in report_steps(steps, report_count(steps)):
                 yield {"validation_accuracy": accuracy(validation), "test_accuracy": accuracy(test)}
 
     return at_best_validation(reports(), "accuracy", "max")

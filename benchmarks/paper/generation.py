@@ -14,7 +14,7 @@ from torchvision.utils import save_image
 from benchmarks.data import images
 from benchmarks.models import gan
 from benchmarks.models.resnet import cifar_resnet
-from benchmarks.paper.workload import Reports, Schedule, Workload
+from benchmarks.paper.workload import Reports, Schedule, Workload, placed
 from retroopt import DEFAULT_ARMS
 from retroopt._compare.arms import Wrap
 from retroopt._studies.data import Split, Splits
@@ -62,8 +62,8 @@ def _train(
     picture: Path | None = None,
 ) -> Reports:
     classes, (samples, channels, side, _) = CLASSES * (kind == "acgan"), data.real.inputs.shape
-    generator = gan.generator(gan.NOISE + classes, channels, width).to(device)
-    critic = gan.discriminator(channels, 1 + classes, width).to(device)
+    generator = placed(gan.generator(gan.NOISE + classes, channels, width), device)
+    critic = placed(gan.discriminator(channels, 1 + classes, width), device)
     adam = partial(torch.optim.Adam, lr=2e-4, betas=(0.5, 0.999))
     opt, critic_opt = (
         wrap(adam(generator.parameters()), generator, past_mode="train"),

@@ -1,6 +1,9 @@
 """Semi-supervised node classification (Table 5), as in torch-geometric's examples."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +14,40 @@ from torch_geometric.nn import GCN, ARMAConv
 from benchmarks.data import graphs
 from benchmarks.paper.workload import Reports, Schedule, Workload, at_best_validation
 from retroopt._compare.arms import Wrap
+
+
+@dataclass(frozen=True)
+class _SparseFeatures:
+    """The part of a tensor's interface that ``ARMAConv`` uses on its input.
+
+    Almost all features are zero, and dropout on the dense matrix takes nine tenths of an epoch.
+    """
+
+    matrix: Tensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.matrix.dtype
+
+    def size(self, dim: int) -> int:
+        return self.matrix.size(dim)
+
+    def unsqueeze(self, dim: int) -> "_SparseFeatures":
+        return self
+
+    def __matmul__(self, stacks: Tensor) -> Tensor:
+        product = self.matrix @ stacks.transpose(0, 1).flatten(1)
+        return product.view(len(product), len(stacks), -1).transpose(0, 1)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Tensor], types: Any, args: Any, kwargs: Any
+    ) -> Any:
+        if function is not F.dropout:
+            return NotImplemented
+        matrix = args[0].matrix.clone()
+        matrix.values().copy_(F.dropout(matrix.values(), **kwargs))
+        return cls(matrix)
 
 
 class _Arma(nn.Module):
@@ -36,10 +73,10 @@ def _train(
 ) -> Reports:
     graph = graph.clone().to(device)
     x, edges, classes = graph.x, graph.edge_index, int(graph.y.max()) + 1
-    if network == "gcn":  # Almost all features are zero, and its first layer can skip them.
+    if network == "gcn":
         model, x = GCN(x.shape[1], 16, 2, classes, dropout=0.5, cached=True), x.to_sparse()
     else:
-        model = _Arma(x.shape[1], classes)
+        model, x = _Arma(x.shape[1], classes), _SparseFeatures(x.to_sparse_csr())
     opt = wrap(torch.optim.Adam(model.to(device).parameters(), 0.01, weight_decay=5e-4), model)
     criterion = partial(F.cross_entropy, label_smoothing=label_smoothing)
 

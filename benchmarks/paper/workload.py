@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
 
 from retroopt import DEFAULT_ARMS, Arm, Comparison, RetroWrapper, compare
 from retroopt._compare.statistics import Goal
 
 Reports = Iterator[dict[str, float]]
+Model = TypeVar("Model", bound=nn.Module)
 LABEL_SMOOTHING = 0.1
 
 
@@ -79,6 +83,16 @@ class Workload:
         if self.classes > 1 and (self.classes, *paper[1:]) != (10, *Schedule(0)[1:]):
             arms["paper, mean"] = Arm(partial(RetroWrapper, weight=1 / self.classes, **settings))
         return arms | {"label smoothing": Arm(arguments={"label_smoothing": LABEL_SMOOTHING})}
+
+
+def placed(model: Model, device: str) -> Model:
+    """On the device, in the layout in which convolutions and pooling run fastest."""
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+def report_count(steps: int) -> int:
+    """Few enough that a short run on images is not mostly evaluation."""
+    return min(10, 1 + steps // 1000)
 
 
 def at_best_validation(reports: Iterable[dict[str, float]], metric: str, goal: Goal) -> Reports:
