@@ -26,6 +26,10 @@ def positive(name: str, value: Any) -> float:
     return number
 
 
+def positive_or_none(name: str, value: Any) -> float | None:
+    return None if value is None else positive(name, value)
+
+
 def fraction(name: str, value: Any) -> float:
     number = _real(name, value)
     if not 0 <= number < 1:

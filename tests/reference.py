@@ -15,9 +15,13 @@ def retrospective(output, past, labels, kappa=2.0, norm="l1"):
     return (kappa + 1) * to_target - kappa * (now - before).abs().pow(power).sum(1)
 
 
-def distillation(output, past, temperature=3.0):
+def distillation(output, past, temperature=3.0, tolerance=None, agreement=0.0):
     student, teacher = (output / temperature).log_softmax(1), (past / temperature).softmax(1)
-    return temperature**2 * F.kl_div(student, teacher, reduction="none").sum(1)
+    pull = temperature**2 * F.kl_div(student, teacher, reduction="none").sum(1)
+    if tolerance is not None:
+        pull = tolerance * torch.log(1 + pull / tolerance)
+    same_class = (output.softmax(1) * past.softmax(1)).sum(1)
+    return pull + agreement * torch.log(1 + (1 - same_class) / 0.2)
 
 
 class Reference:
@@ -29,12 +33,16 @@ class Reference:
         self.warmup = settings.get("warmup", 0)
         self.kappa, self.norm = settings.get("kappa", 2.0), settings.get("norm", "l1")
         self.temperature = settings.get("temperature", 3.0)
+        self.tolerance, self.agreement = (
+            settings.get("tolerance", 0.1),
+            settings.get("agreement", 0),
+        )
         if method == "retro":
             self.weight, self.decay = settings.get("weight", 0.1), 0.0
             self.period = settings.get("period", 50)
         else:
             self.weight, self.period = settings.get("weight", 1.0), 1
-            self.decay = settings.get("decay", 0.5 if self.memory else 0.99)
+            self.decay = settings.get("decay", 0.5 if self.memory else None)
         self.step_number = 1
         self.past = None
         self.visits, self.waiting = {}, []
@@ -53,7 +61,7 @@ class Reference:
         if self.method == "retro":
             values = retrospective(output, past, labels, self.kappa, self.norm)
         else:
-            values = distillation(output, past, self.temperature)
+            values = distillation(output, past, self.temperature, self.tolerance, self.agreement)
         return self.weight * (values * seen).mean()
 
     def step(self, closure=None):
@@ -64,8 +72,10 @@ class Reference:
                     self.visits.setdefault(i, []).append(torch.stack(rows).mean(0))
         elif self.past is None or (self.period and self.step_number % self.period == 0):
             old, self.past = self.past or self.model, copy.deepcopy(self.model)
+            growing = min(1 - 9 / (self.step_number + 9), 0.999)
+            decay = growing if self.decay is None else self.decay
             for mixed, kept in zip(self.past.parameters(), old.parameters(), strict=True):
-                mixed.data = self.decay * kept.data + (1 - self.decay) * mixed.data
+                mixed.data = decay * kept.data + (1 - decay) * mixed.data
         self.optimizer.step(closure)
         self.step_number += 1
         self.waiting = []

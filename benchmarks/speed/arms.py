@@ -41,7 +41,8 @@ def retrospective_by_hand(output: Tensor, past: Tensor, labels: Tensor) -> Tenso
 
 
 def distillation_by_hand(output: Tensor, past: Tensor, labels: Tensor) -> Tensor:
-    return 9 * F.kl_div((output / 3).log_softmax(1), (past / 3).softmax(1), reduction="batchmean")
+    divergence = F.kl_div((output / 3).log_softmax(1), (past / 3).softmax(1), reduction="none")
+    return 0.1 * (90 * divergence.sum(1)).log1p().mean()
 
 
 def _plain(bench: Bench) -> Arm:

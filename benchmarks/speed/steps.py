@@ -65,7 +65,7 @@ def large_logits(device: torch.device, rows: int, classes: int) -> dict[str, Any
         "retro by hand": arms.retrospective_by_hand,
         "retro": retrospective_loss,
         "distill by hand": arms.distillation_by_hand,
-        "distill": distillation_loss,
+        "distill": partial(distillation_loss, tolerance=0.1),
     }
 
     def work(term: Any) -> None:

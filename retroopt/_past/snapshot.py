@@ -13,9 +13,14 @@ from retroopt._past.sandbox import Call, ForwardClosure, Sandbox
 from retroopt._past.source import Request, Source
 from retroopt._terms.evaluate import working_dtype
 
+_LONGEST_DECAY = 0.999
+
 
 class Snapshot(Source):
-    """Every ``period`` steps, ``past = decay * past + (1 - decay) * now``; buffers are copied."""
+    """Every ``period`` steps, ``past = decay * past + (1 - decay) * now``; buffers are copied.
+
+    With a decay of None, the average's mean age is a tenth of the steps so far, up to 1,000.
+    """
 
     def __init__(
         self,
@@ -59,7 +64,7 @@ class Snapshot(Source):
         layout = self._follow() if self._taken else self._copy()
         assert self._sandbox is not None
         tensors = self._saved
-        if self._settings["decay"]:  # A half-precision model's average is kept in float32.
+        if self._settings["decay"] != 0:  # A half-precision model's average is kept in float32.
             tensors = tensors | {
                 name: tensors[name].to(live.dtype)
                 for name, live in layout.parameters.items()
@@ -100,7 +105,8 @@ class Snapshot(Source):
             self._copy()
             self._taken = True
         elif self._is_due(step):
-            self._refresh(self._settings["decay"])
+            decay = self._settings["decay"]
+            self._refresh(min(step / (step + 9), _LONGEST_DECAY) if decay is None else decay)
         else:
             self._notice_unfreezing()
         self.abandon()
@@ -202,8 +208,8 @@ class Snapshot(Source):
                 is_parameter = name in layout.parameters
                 if is_parameter and not live.requires_grad and name not in self._saved:
                     continue
-                averaged = is_parameter and self._settings["decay"] and live.is_floating_point()
-                dtype = working_dtype(live) if averaged else live.dtype
+                averaged = is_parameter and self._settings["decay"] != 0
+                dtype = working_dtype(live) if averaged and live.is_floating_point() else live.dtype
                 saved[name] = _fitted(self._saved.get(name), live.detach(), dtype)
         self._saved = saved
         return layout

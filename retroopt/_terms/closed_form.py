@@ -17,6 +17,8 @@ ClosedForm = Callable[[Tensor, Tensor, Tensor | None], tuple[Array, Array]]
 """(logits, past logits, class indices) -> (each row's value, its gradient as (classes, rows))."""
 
 MAX_ELEMENTS = 1 << 15
+AGREEMENT_FLOOR = 0.2
+"""A disagreement well below this costs little, so the term does not drive outputs to certainty."""
 
 
 def applies(output: Tensor, past: Tensor, target: Tensor | None) -> bool:
@@ -49,12 +51,28 @@ def retrospective_l1(
 
 
 def distillation(
-    temperature: float, output: Tensor, past: Tensor, labels: Tensor | None
+    temperature: float,
+    tolerance: float | None,
+    agreement: float,
+    output: Tensor,
+    past: Tensor,
+    labels: Tensor | None,
 ) -> tuple[Array, Array]:
-    logs = torch.from_numpy(_by_class(output, past) / temperature).log_softmax(1).numpy()
+    both = _by_class(output, past)
+    logs = torch.from_numpy(both / temperature).log_softmax(1).numpy()
     student, teacher = np.exp(logs)
-    log_ratio = np.where(teacher, logs[1] - logs[0], 0)
-    return temperature**2 * (teacher * log_ratio).sum(0), temperature * (student - teacher)
+    values = temperature**2 * (teacher * np.where(teacher, logs[1] - logs[0], 0)).sum(0)
+    slope: Any = temperature
+    if tolerance:
+        ratio = np.maximum(values / tolerance, -0.5)
+        values, slope = tolerance * np.log1p(ratio), temperature / (1 + ratio)
+    gradient = slope * (student - teacher)
+    if agreement:
+        now, before = torch.from_numpy(both).softmax(1).numpy()
+        same = (now * before).sum(0)
+        values += agreement * np.log1p((1 - same) / AGREEMENT_FLOOR)
+        gradient -= now * (before - same) * (agreement / (AGREEMENT_FLOOR + 1 - same))
+    return values, gradient
 
 
 def _by_class(output: Tensor, past: Tensor) -> Array:

@@ -7,6 +7,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from retroopt import _checks
 from retroopt._terms import closed_form
+from retroopt._terms.closed_form import AGREEMENT_FLOOR
 from retroopt._terms.evaluate import Term, evaluate
 from retroopt._terms.task import IGNORE_INDEX, Activation, Reduction, class_dim, read_task
 
@@ -17,6 +18,8 @@ def distillation_loss(
     target: Tensor | None = None,
     *,
     temperature: float = 3.0,
+    tolerance: float | None = None,
+    agreement: float = 0.0,
     activation: Activation | None = None,
     reduction: Reduction = "mean",
     ignore_index: int = IGNORE_INDEX,
@@ -29,8 +32,13 @@ def distillation_loss(
     Args:
         output: The model's raw output, such as logits.
         past_output: The teacher's raw output on the same batch. It gets no gradient.
-        target: Only marks ignored positions and tells the kind of task.
+        target: Marks ignored positions and tells the kind of task.
         temperature: ``T`` above. It has no part under ``"identity"``.
+        tolerance: Distrust a stale past. Each position's divergence ``d`` becomes
+            ``tolerance * log(1 + d / tolerance)``, and a regression output is never pulled away
+            from its target.
+        agreement: For wrong labels. The weight of a second term, after Liu et al. (2020), that
+            holds the output to the class that the past favours.
         activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax;
             any other target, or none, needs it stated.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``. Softmax first sums over the classes.
@@ -44,18 +52,51 @@ def distillation_loss(
         >>> distillation_loss(now, past, temperature=1.0, activation="softmax")
         tensor(0.6931)
     """
-    term = distillation(_checks.positive("temperature", temperature))
+    term = distillation(
+        _checks.positive("temperature", temperature),
+        _checks.positive_or_none("tolerance", tolerance),
+        _checks.non_negative("agreement", agreement),
+    )
     task = read_task(output, target, activation, reduction, ignore_index, needs_target=False)
+    check_agreement(agreement, task.activation)
     return evaluate(term, output, past_output, task)
 
 
-def distillation(temperature: float) -> Term:
-    return Term(partial(_formula, temperature), partial(closed_form.distillation, temperature))
+def distillation(temperature: float, tolerance: float | None, agreement: float) -> Term:
+    settings = temperature, tolerance, agreement
+    return Term(partial(_formula, *settings), partial(closed_form.distillation, *settings))
+
+
+def check_agreement(agreement: float, activation: Activation) -> None:
+    if agreement and activation == "identity":
+        raise ValueError(
+            f"agreement={agreement!r} compares class probabilities, and under "
+            "activation='identity' there are none. Leave it out."
+        )
 
 
 def _formula(
-    temperature: float, output: Tensor, past: Tensor, target: Tensor | None, activation: Activation
+    temperature: float,
+    tolerance: float | None,
+    agreement: float,
+    output: Tensor,
+    past: Tensor,
+    target: Tensor | None,
+    activation: Activation,
 ) -> Tensor:
+    if tolerance and activation == "identity" and target is not None:
+        past = past.clamp(output.minimum(target.detach()), output.maximum(target.detach()))
+    values = _divergence(temperature, output, past, activation)
+    if tolerance:
+        # Rounding can leave a divergence below zero, by more than a tiny tolerance.
+        values = tolerance * (values / tolerance).clamp(min=-0.5).log1p()
+    if agreement:
+        disagreement = _disagreement(output, past, activation)
+        values = values + agreement * (disagreement / AGREEMENT_FLOOR).log1p()
+    return values
+
+
+def _divergence(temperature: float, output: Tensor, past: Tensor, activation: Activation) -> Tensor:
     if activation == "identity":
         return (output - past).square()
 
@@ -72,3 +113,12 @@ def _formula(
     # A class masked out with a logit of -inf has no mass, and must add 0 rather than NaN.
     log_ratio = (log_teacher - output.log_softmax(dim)).masked_fill(teacher == 0, 0.0)
     return temperature**2 * (teacher * log_ratio).sum(dim)
+
+
+def _disagreement(output: Tensor, past: Tensor, activation: Activation) -> Tensor:
+    """The chance that a class drawn from the output differs from one drawn from the past."""
+    if activation == "sigmoid":
+        now, before = output.sigmoid(), past.sigmoid()
+        return now + before - 2 * now * before
+    dim = class_dim(output)
+    return 1 - (output.softmax(dim) * past.softmax(dim)).sum(dim)

@@ -3,6 +3,9 @@
 A checkpoint is the wrapped optimizer's own, with one more entry. The entry sits in the first
 parameter group, because ``torch.distributed.checkpoint`` keeps nothing at the top level but
 ``state`` and ``param_groups``, and nothing in ``state`` but parameters.
+
+It also refuses to load into a state that has a key more than the saved one. So the entry's keys are
+those of format 1, and later settings travel with the method in a tuple, which counts as one value.
 """
 
 import warnings
@@ -17,13 +20,15 @@ from retroopt._wrappers.closures import built_in_name
 from retroopt._wrappers.settings import checked
 
 KEY = "retroopt"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_LATER_SETTINGS = {"tolerance": None, "agreement": 0.0}
+"""Each with the value that continues a run of format 1."""
 
 
 def attach(base_state: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
     state, home = _copy_down_to_entry(base_state)
     inner = {"inner": home[KEY]} if KEY in home else {}  # From a wrapper inside this one.
-    home[KEY] = {"format": FORMAT_VERSION, "sizes": _sizes(state), **entry, **inner}
+    home[KEY] = {"format": FORMAT_VERSION, "sizes": _sizes(state), **_packed(entry), **inner}
     return state
 
 
@@ -39,17 +44,17 @@ def detach(state: dict[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any] | N
             )
         return base_state, None
     entry = home.pop(KEY)
-    if entry["format"] != FORMAT_VERSION:
+    if entry["format"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"it has format {entry['format']!r} and this release reads format {FORMAT_VERSION}; "
-            "upgrade retroopt"
+            f"it has format {entry['format']!r} and this release reads formats up to "
+            f"{FORMAT_VERSION}; upgrade retroopt"
         )
     for number, (saved, found) in enumerate(zip(entry["sizes"], _sizes(state), strict=False)):
         if found < saved:
             raise ValueError(f"the optimizer's state for parameter {number} is incomplete")
     if "inner" in entry:
         home[KEY] = entry["inner"]
-    return base_state, entry
+    return base_state, _unpacked(entry)
 
 
 def read(
@@ -94,6 +99,17 @@ def explained() -> Iterator[None]:
             f"Cannot load this state: {cause.rstrip('.')}. Nothing was changed. Pass the whole "
             "state_dict() of an optimizer and wrapper that were built like these."
         ) from error
+
+
+def _packed(entry: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(entry["settings"])
+    later = {name: settings.pop(name) for name in _LATER_SETTINGS if name in settings}
+    return entry | {"method": (entry["method"], later), "settings": settings}
+
+
+def _unpacked(entry: Mapping[str, Any]) -> dict[str, Any]:
+    method, later = (entry["method"], _LATER_SETTINGS) if entry["format"] == 1 else entry["method"]
+    return {**entry, "method": method, "settings": {**entry["settings"], **later}}
 
 
 def _sizes(state: dict[str, Any]) -> tuple[int, ...]:

@@ -203,6 +203,9 @@ class PastWrapper(OptimizerProxy):
     def _review_settings(self) -> None:
         """Called after a setting has changed."""
 
+    def _review_task(self, task: Task) -> None:
+        """Called for every batch."""
+
     def _review_first_batch(self, output: Tensor) -> None:
         """Called before the first batch is used."""
 
@@ -274,6 +277,7 @@ class PastWrapper(OptimizerProxy):
         task = read_task(
             request.output, target, **options, needs_target=self._needs_target, may_sync=first
         )
+        self._review_task(task)
         if self.memory is not None and task.activation == "softmax" and request.output.ndim == 1:
             raise ValueError(
                 f"memory= needs softmax outputs of shape (N, C), got {tuple(request.output.shape)}."

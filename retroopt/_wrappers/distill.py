@@ -5,13 +5,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from retroopt._terms.distillation import distillation
+from retroopt._terms.distillation import check_agreement, distillation
 from retroopt._terms.evaluate import Term
-from retroopt._terms.task import Activation
+from retroopt._terms.task import Activation, Task
 from retroopt._wrappers.core import PastMode, PastWrapper
 from retroopt._wrappers.settings import Setting
 
-DECAY_A_STEP = 0.99
 DECAY_A_VISIT = 0.5
 
 
@@ -19,15 +18,18 @@ class DistillWrapper(PastWrapper):
     """Train any optimizer with a pull toward the model's own past.
 
     The term is :func:`distillation_loss`. The teacher is a moving average of the weights, as in
-    mean teacher, or with ``memory`` of each sample's outputs, as in temporal ensembling.
+    mean teacher, or with ``memory`` of each sample's outputs, as in temporal ensembling. The pull
+    fades where the past is far from the present.
 
     Args:
         optimizer: The optimizer to wrap.
         model: The module that it trains.
         weight: Multiplies the term.
         temperature: Softens both distributions.
-        decay: How much of the average survives an update. By default 0.99 a step for the weights,
-            and 0.5 a visit for the memory.
+        tolerance: The divergence beyond which the pull fades. With None it never does.
+        agreement: Set it to 3 if many labels are wrong.
+        decay: How much of the average survives an update. By default 0.5 a visit for the memory.
+            For the weights it grows to 0.999, so that the past lags by a tenth of the steps so far.
         warmup: Steps before the term comes on.
         activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax.
         memory: ``len(dataset)``, to average each sample's outputs and run no past model.
@@ -50,7 +52,9 @@ class DistillWrapper(PastWrapper):
     """
 
     temperature = Setting[float](adjustable=True)
-    decay = Setting[float]()
+    tolerance = Setting[float | None](adjustable=True)
+    agreement = Setting[float](adjustable=True)
+    decay = Setting[float | None]()
 
     _method = "distillation"
     _needs_target = False
@@ -62,6 +66,8 @@ class DistillWrapper(PastWrapper):
         *,
         weight: float = 1.0,
         temperature: float = 3.0,
+        tolerance: float | None = 0.1,
+        agreement: float = 0.0,
         decay: float | None = None,
         warmup: int = 0,
         activation: Activation | None = None,
@@ -71,11 +77,13 @@ class DistillWrapper(PastWrapper):
         memory_device: torch.device | str | None = None,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if decay is None:
-            decay = DECAY_A_STEP if memory is None else DECAY_A_VISIT
+        if decay is None and memory is not None:
+            decay = DECAY_A_VISIT
         settings = {
             "weight": weight,
             "temperature": temperature,
+            "tolerance": tolerance,
+            "agreement": agreement,
             "period": 1,
             "decay": decay,
             "warmup": warmup,
@@ -93,4 +101,7 @@ class DistillWrapper(PastWrapper):
         )
 
     def _build_term(self) -> Term:
-        return distillation(self.temperature)
+        return distillation(self.temperature, self.tolerance, self.agreement)
+
+    def _review_task(self, task: Task) -> None:
+        check_agreement(self.agreement, task.activation)

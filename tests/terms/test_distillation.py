@@ -7,27 +7,60 @@ from hypothesis import strategies as st
 from retroopt import distillation_loss
 from tests import reference
 
-temperatures = st.floats(0.2, 10)
+settings = st.fixed_dictionaries(
+    {"temperature": st.floats(0.2, 10)},
+    optional={"tolerance": st.floats(0.01, 10), "agreement": st.floats(0, 5)},
+)
 
 
-@given(st.sampled_from([(1, 2), (7, 5), (3, 4, 6)]), temperatures)
-def test_softmax_is_the_scaled_divergence(shape, temperature):
+@given(st.sampled_from([(1, 2), (7, 5), (3, 4, 6)]), settings)
+def test_softmax_is_the_scaled_divergence(shape, settings):
     output, past = torch.randn(2, *shape, dtype=torch.float64)
     output.requires_grad_()
-    ours = distillation_loss(output, past, temperature=temperature, activation="softmax")
-    literal = reference.distillation(output, past, temperature).mean()
+    ours = distillation_loss(output, past, **settings, activation="softmax")
+    literal = reference.distillation(output, past, **settings).mean()
     torch.testing.assert_close(ours, literal)
     torch.testing.assert_close(*(torch.autograd.grad(t, output) for t in (ours, literal)))
 
 
-@given(temperatures)
-def test_sigmoid_is_softmax_over_two_classes(temperature):
+@given(settings)
+def test_sigmoid_is_softmax_over_two_classes(settings):
     logits = torch.randn(2, 9, dtype=torch.float64) * 10
     two_classes = torch.stack([logits, torch.zeros_like(logits)], 2)
     torch.testing.assert_close(
-        distillation_loss(*logits, temperature=temperature, activation="sigmoid"),
-        reference.distillation(*two_classes, temperature).mean(),
+        distillation_loss(*logits, **settings, activation="sigmoid"),
+        reference.distillation(*two_classes, **settings).mean(),
     )
+
+
+def test_with_a_tolerance_the_pull_of_a_far_past_fades():
+    output, past = torch.zeros(3, requires_grad=True), torch.tensor([0.01, 1.0, 100.0])
+    distillation_loss(output, past, tolerance=1, activation="identity", reduction="sum").backward()
+    torch.testing.assert_close(output.grad, -2 * past / (1 + past**2))
+
+
+def test_with_a_tolerance_regression_is_never_pulled_away_from_its_target():
+    output, target = torch.zeros(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    behind_between_and_beyond = torch.tensor([-1.0, 0.5, 7.0])
+    options = {"tolerance": 1e9, "activation": "identity", "reduction": "sum"}
+    distillation_loss(output, behind_between_and_beyond, target, **options).backward()
+    assert (output.grad.tolist(), target.grad) == ([0, -1, -2], None)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_rounding_does_not_break_a_tiny_tolerance(activation, reduction):
+    past = 30 * torch.randn(200, 5)
+    output = (past + 1e-4 * torch.randn_like(past)).requires_grad_()
+    options = {"tolerance": 1e-9, "activation": activation, "reduction": reduction}
+    term = distillation_loss(output, past, **options).sum()
+    assert term.isfinite()
+    assert torch.autograd.grad(term, output)[0].isfinite().all()
+
+
+def test_agreement_needs_classes():
+    with pytest.raises(ValueError, match="activation='identity'"):
+        distillation_loss(torch.ones(2), torch.ones(2), agreement=1, activation="identity")
 
 
 def test_identity_is_the_squared_distance_whatever_the_labels():
@@ -37,10 +70,11 @@ def test_identity_is_the_squared_distance_whatever_the_labels():
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_classes_masked_with_minus_infinity_drop_out(reduction):
+@pytest.mark.parametrize("settings", [{}, {"tolerance": 0.1, "agreement": 3}])
+def test_classes_masked_with_minus_infinity_drop_out(reduction, settings):
     kept = torch.randn(2, 4, 3)
     output, past = F.pad(kept, (0, 1), value=-torch.inf)
-    options = {"activation": "softmax", "reduction": reduction}
+    options = {"activation": "softmax", "reduction": reduction, **settings}
     term = distillation_loss(output.requires_grad_(), past, **options)
     torch.testing.assert_close(term, distillation_loss(*kept, **options))
     assert torch.autograd.grad(term.sum(), output)[0].isfinite().all()

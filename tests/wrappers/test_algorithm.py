@@ -28,12 +28,17 @@ OPTIMIZERS = {
 del OPTIMIZERS["Muon"]  # It takes only matrices, and has its own test.
 
 retro = {"kappa": st.floats(0, 5), "norm": st.sampled_from(["l1", "l2"])}
-distill = {"temperature": st.floats(0.5, 5), "decay": st.sampled_from([0.0, 0.3, 0.99])}
+distill = {
+    "temperature": st.floats(0.5, 5),
+    "tolerance": st.none() | st.floats(0.01, 1),
+    "agreement": st.sampled_from([0, 3]),
+}
+decays = st.sampled_from([0.0, 0.3, 0.99])
 DRAWN = {
     "retro": retro | {"period": st.none() | st.integers(1, 5)},
     "retro-memory": retro,
-    "distill": distill,
-    "distill-memory": distill,
+    "distill": distill | {"decay": st.none() | decays},
+    "distill-memory": distill | {"decay": decays},
 }
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as distributed
 
 from tests import helpers as h
@@ -59,11 +60,19 @@ def test_resuming_in_a_new_process_is_exact(tmp_path):
 
 @h.each_kind
 @pytest.mark.parametrize("file", sorted(STORED.glob("format-*.pt")), ids=lambda file: file.stem)
-def test_stored_checkpoints_keep_loading(kind, file):
+@pytest.mark.parametrize("sharded", [False, True], ids=["file", "distributed"])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_stored_checkpoints_keep_loading(kind, file, sharded, tmp_path):
     # Each holds, for every kind, a run that was stopped after four of its batches.
     saved, model = torch.load(file, weights_only=True)[kind], h.make_model()
-    opt, literal = h.wrap(kind, model), h.reference(kind, model)
+    as_saved = {"tolerance": None} if file.stem == "format-1" else {}
+    opt, literal = h.wrap(kind, model), h.reference(kind, model, **as_saved)
     literal.model.load_state_dict(saved["start"])
+    if sharded:  # That format loads into today's state, and refuses if it has a key more.
+        dcp.save(saved["opt"], checkpoint_id=tmp_path)
+        h.train(opt, model, BATCHES[:1])
+        saved["opt"] = opt.state_dict()
+        dcp.load(saved["opt"], checkpoint_id=tmp_path)
     model.load_state_dict(saved["model"])
     opt.load_state_dict(saved["opt"])
     batches = saved["batches"]

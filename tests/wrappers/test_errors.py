@@ -27,6 +27,8 @@ ERRORS = (TypeError, ValueError)
         ("retro", "past_mode", "test"),
         ("retro", "compile", "max-autotune"),
         ("distill", "temperature", 0),
+        *(("distill", "tolerance", value) for value in (0, torch.inf)),
+        ("distill", "agreement", -1),
         ("distill", "memory", 0),
         ("distill", "memory", True),
         ("retro", "memory_device", "cpu"),
@@ -39,6 +41,12 @@ def test_bad_settings(kind, name, value):
     with pytest.raises(ERRORS, match=name) as caught:
         h.wrap(kind, h.make_model(), **{name: value})
     assert repr(value) in str(caught.value)
+
+
+def test_agreement_in_regression_is_refused_during_warm_up():
+    opt = h.wrap("distill", h.make_model(), agreement=3, activation="identity", warmup=5)
+    with pytest.raises(ValueError, match=r"agreement=3\.0 compares class probabilities"):
+        opt.loss(torch.zeros(8, 3), torch.zeros(8, 3), lambda net: net)
 
 
 def test_a_refused_assignment_keeps_the_old_value():

@@ -14,7 +14,7 @@ class Probe:
         self.model = nn.Linear(1, 1)
         optimizer = h.sgd(self.model.parameters())
         self.opt = DistillWrapper(
-            optimizer, self.model, memory=4, activation="identity", **settings
+            optimizer, self.model, memory=4, activation="identity", tolerance=None, **settings
         )
 
     def show(self, index, values):
