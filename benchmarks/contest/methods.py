@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from pytorch_optimizer import SAM, Lookahead, disable_running_stats, enable_running_stats
+from pytorch_optimizer import SAM, Lookahead
+from pytorch_optimizer.optimizer.utils.model import disable_running_stats, enable_running_stats
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -42,7 +43,7 @@ class Plain:
 
     def step(self, x: Tensor, y: Tensor, index: Tensor) -> None:
         self.optimizer.zero_grad()
-        self.loss(x, y, index).backward()  # type: ignore[no-untyped-call]
+        self.loss(x, y, index).backward()
         self.optimizer.step()
 
     def trained(self) -> nn.Module:
@@ -82,13 +83,14 @@ class SharpnessAware(Plain):
     """SAM (Foret et al., 2021), with ``strength`` as its radius."""
 
     def prepare(self) -> None:
-        base = self.optimizer
-        self.sam = SAM(base.param_groups, lambda _: base, rho=self.setting.strength)
+        # It wants a class to build, but the schedule drives the optimizer that exists.
+        base, radius = self.optimizer, self.setting.strength
+        self.sam: Any = SAM(base.param_groups, lambda _: base, radius)  # type: ignore[arg-type]
 
     def step(self, x: Tensor, y: Tensor, index: Tensor) -> None:
         def differentiate() -> None:
             self.sam.zero_grad()
-            self.loss(x, y, index).backward()  # type: ignore[no-untyped-call]
+            self.loss(x, y, index).backward()
 
         differentiate()
         disable_running_stats(self.model)

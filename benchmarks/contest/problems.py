@@ -23,7 +23,7 @@ from retroopt._studies.models import mlp
 from retroopt._studies.training import predict
 
 _SHIRT = 6
-_QUERIES = 5
+_EPISODES, _QUERIES = 400, 5
 
 
 class Problem(NamedTuple):
@@ -41,7 +41,9 @@ def pictures(data: Splits, share: float = 1.0) -> Problem:
 
 
 def speech(data: Splits) -> Problem:
-    shrunk = (Split(F.adaptive_avg_pool2d(split.inputs, 28), split.labels) for split in data)
+    shrunk = (
+        Split(F.adaptive_avg_pool2d(split.inputs.float(), 28), split.labels) for split in data
+    )
     return pictures(Splits(*shrunk))
 
 
@@ -78,7 +80,7 @@ def episodes(data: Splits) -> Problem:
     """Each input is a whole 5-way 5-shot episode."""
 
     def drawn(split: Split) -> Split:
-        count = min(few_shot.TEST_EPISODES, len(split.labels))
+        count = min(_EPISODES, len(split.labels))
         index = torch.stack(list(islice(few_shot.episodes(split.labels, seed=0), count)))
         index = index[..., : few_shot.SHOTS + _QUERIES]
         labels = few_shot.episode_labels(index.shape[2] - few_shot.SHOTS)
@@ -157,7 +159,10 @@ class _OnGraph(nn.Module):
         super().__init__()
         self.network = GCN(features.shape[1], 16, 2, classes, dropout=0.5, cached=True)
         # A function, so that copies of the model share the graph.
-        self.inputs = lambda device: (features.to(device), edges.to(device))
+        self.inputs: Callable[[torch.device], tuple[Tensor, Tensor]] = lambda device: (
+            features.to(device),
+            edges.to(device),
+        )
 
     def forward(self, nodes: Tensor) -> Tensor:
         logits: Tensor = self.network(*self.inputs(nodes.device))

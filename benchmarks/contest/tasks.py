@@ -17,7 +17,8 @@ from retroopt._terms.task import Activation
 
 @dataclass(frozen=True)
 class Task:
-    """
+    """A problem, and how long and with what optimizer to train on it.
+
     Attributes:
         load: Reads the data from a folder, and ``generate`` makes up a little of it.
         pose: Turns either into a problem.
@@ -50,20 +51,20 @@ class Task:
 
 _generated_pictures = partial(images.generated, (1, 28, 28))
 _fashion = partial(Task, images.fashion_mnist, _generated_pictures)
-_digits = Task(lambda _: digits(), digits, problems.digits, 30, tuning_seeds=3)
+_digits = Task(lambda _: digits(), digits, problems.digits, 30, tuning_seeds=2)
 _tenth = _fashion(partial(problems.pictures, share=0.1), 20, optimizer="sgd", lr=0.03, seeds=5)
 
 
 def _graph(name: str) -> Task:
     load = partial(graphs.planetoid, name)
-    return Task(load, graphs.generated, problems.nodes, 100, 1000, "adam", 0.01, tuning_seeds=3)
+    return Task(load, graphs.generated, problems.nodes, 100, 1000, "adam", 0.01, tuning_seeds=2)
 
 
 TASKS = {
     "digits": _digits,
     "digits-20-wrong": replace(_digits, wrong_labels=0.2),
     "digits-40-wrong": replace(_digits, wrong_labels=0.4),
-    "fashion": _fashion(problems.pictures, 4, 128, seeds=5),
+    "fashion": _fashion(problems.pictures, 3, 128, seeds=5),
     "fashion-tenth": _tenth,
     "fashion-tenth-20-wrong": replace(_tenth, wrong_labels=0.2),
     "cora": _graph("cora"),
@@ -78,7 +79,7 @@ _SET_ASIDE = {
     "emobank": Task(
         text.emobank, text.generated_ratings, problems.ratings, 10, lr=0.001, activation="identity"
     ),
-    "fashion-shirts": _fashion(problems.shirts, 8, activation="sigmoid"),
+    "fashion-shirts": _fashion(problems.shirts, 8, activation="sigmoid", seeds=5),
     "fashion-fine-tuning": Task(
         problems.pretrained_and_pictures,
         lambda: (resnet18(), _generated_pictures()),
@@ -86,7 +87,8 @@ _SET_ASIDE = {
         epochs=5,
         batch_size=32,
         lr=0.001,
+        seeds=5,
     ),
-    "fashion-tenth-40-wrong": replace(_tenth, wrong_labels=0.4, seeds=10),
+    "fashion-tenth-40-wrong": replace(_tenth, wrong_labels=0.4, seeds=8),
 }
 TASKS |= {name: replace(task, set_aside=True) for name, task in _SET_ASIDE.items()}
