@@ -22,7 +22,6 @@ from retroopt._studies.data import Split, Splits
 from retroopt._studies.models import mlp
 from retroopt._studies.training import predict
 
-_SHIRT = 6
 _EPISODES, _QUERIES = 400, 5
 
 
@@ -47,12 +46,12 @@ def speech(data: Splits) -> Problem:
     return pictures(Splits(*shrunk))
 
 
-def shirts(data: Splits) -> Problem:
-    """Shirts against the rest, from one logit. Every other shirt is dropped, which leaves 5%."""
+def rare_class(data: Splits, label: int) -> Problem:
+    """One class against the rest, from one logit. Half of it is dropped, which leaves 5%."""
 
     def binary(split: Split) -> Split:
-        shirt = split.labels == _SHIRT
-        return Split(split.inputs, shirt[:, None].float()).take(~shirt | (shirt.cumsum(0) % 2 == 1))
+        rare = split.labels == label
+        return Split(split.inputs, rare[:, None].float()).take(~rare | (rare.cumsum(0) % 2 == 1))
 
     parts = map(binary, data._replace(train=_first(data.train, 0.2)))
     return Problem(Splits(*parts), partial(_small_convnet, 1))

@@ -55,6 +55,10 @@ _digits = Task(lambda _: digits(), digits, problems.digits, 30, tuning_seeds=2)
 _tenth = _fashion(partial(problems.pictures, share=0.1), 20, optimizer="sgd", lr=0.03, seeds=5)
 
 
+def _rare_class(label: int) -> Task:
+    return _fashion(partial(problems.rare_class, label=label), 8, activation="sigmoid", seeds=5)
+
+
 def _graph(name: str) -> Task:
     load = partial(graphs.planetoid, name)
     return Task(load, graphs.generated, problems.nodes, 100, 1000, "adam", 0.01, tuning_seeds=2)
@@ -67,6 +71,7 @@ TASKS = {
     "fashion": _fashion(problems.pictures, 3, 128, seeds=5),
     "fashion-tenth": _tenth,
     "fashion-tenth-20-wrong": replace(_tenth, wrong_labels=0.2),
+    "fashion-shirts": _rare_class(6),
     "cora": _graph("cora"),
     "citeseer": _graph("citeseer"),
     "meld": Task(text.meld, text.generated_dialogues, problems.utterances, 10, 128),
@@ -79,7 +84,7 @@ _SET_ASIDE = {
     "emobank": Task(
         text.emobank, text.generated_ratings, problems.ratings, 10, lr=0.001, activation="identity"
     ),
-    "fashion-shirts": _fashion(problems.shirts, 8, activation="sigmoid", seeds=5),
+    "fashion-coats": _rare_class(4),
     "fashion-fine-tuning": Task(
         problems.pretrained_and_pictures,
         lambda: (resnet18(), _generated_pictures()),

@@ -35,8 +35,8 @@ def distillation_loss(
         target: Marks ignored positions and tells the kind of task.
         temperature: ``T`` above. It has no part under ``"identity"``.
         tolerance: Distrust a stale past. Each position's divergence ``d`` becomes
-            ``tolerance * log(1 + d / tolerance)``, and a regression output is never pulled away
-            from its target.
+            ``tolerance * log(1 + d / tolerance)``, and a sigmoid or identity output is never
+            pulled away from its target.
         agreement: For wrong labels. The weight of a second term, after Liu et al. (2020), that
             holds the output to the class that the past favours.
         activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax;
@@ -84,9 +84,10 @@ def _formula(
     target: Tensor | None,
     activation: Activation,
 ) -> Tensor:
-    if tolerance and activation == "identity" and target is not None:
-        past = past.clamp(output.minimum(target.detach()), output.maximum(target.detach()))
-    values = _divergence(temperature, output, past, activation)
+    teacher = past
+    if tolerance and activation != "softmax" and target is not None:
+        teacher = _on_the_way(past, output, target.detach(), activation)
+    values = _divergence(temperature, output, teacher, activation)
     if tolerance:
         # Rounding can leave a divergence below zero, by more than a tiny tolerance.
         values = tolerance * (values / tolerance).clamp(min=-0.5).log1p()
@@ -94,6 +95,12 @@ def _formula(
         disagreement = _disagreement(output, past, activation)
         values = values + agreement * (disagreement / AGREEMENT_FLOOR).log1p()
     return values
+
+
+def _on_the_way(past: Tensor, output: Tensor, target: Tensor, activation: Activation) -> Tensor:
+    """The past, clamped to lie between the output and the target."""
+    goal = target.clamp(0, 1).logit() if activation == "sigmoid" else target
+    return past.clamp(output.minimum(goal), output.maximum(goal))
 
 
 def _divergence(temperature: float, output: Tensor, past: Tensor, activation: Activation) -> Tensor:

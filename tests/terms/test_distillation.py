@@ -47,6 +47,22 @@ def test_with_a_tolerance_regression_is_never_pulled_away_from_its_target():
     assert (output.grad.tolist(), target.grad) == ([0, -1, -2], None)
 
 
+def test_with_a_tolerance_a_binary_output_is_never_pulled_away_from_its_label():
+    output, past = torch.zeros(5, requires_grad=True), torch.tensor([-2.0, 2, -2, 2, 9])
+    labels = torch.tensor([1, 1, 0, 0, 0.8])
+    options = {"temperature": 1, "tolerance": 1e9, "activation": "sigmoid", "reduction": "sum"}
+    distillation_loss(output, past, labels, **options).backward()
+    pull = past[1].sigmoid().item() - 0.5
+    torch.testing.assert_close(output.grad, torch.tensor([0, -pull, pull, 0, -0.3]))
+
+
+def test_agreement_does_not_look_at_the_labels():
+    output, past, labels = torch.zeros(1), torch.tensor([-5.0]), torch.ones(1)
+    options = {"tolerance": 0.1, "agreement": 1, "activation": "sigmoid"}
+    gradient = torch.func.grad(distillation_loss)(output, past, labels, **options)
+    assert gradient > 0.1
+
+
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_rounding_does_not_break_a_tiny_tolerance(activation, reduction):
