@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from benchmarks.options import DOCS
-from benchmarks.publish import paper, smoothness, speed
+from benchmarks.publish import contest, paper, smoothness, speed
 from benchmarks.publish.markdown import filled
 
 _TABLES = {
+    "contest.md": contest.tables,
     "performance.md": speed.tables,
     "results.md": paper.tables,
     "smoothness.md": smoothness.tables,

@@ -1,5 +1,7 @@
 """The figures that Jandial et al. (2020) report, each with the workload that tests it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 
@@ -10,8 +12,8 @@ class Claim(NamedTuple):
     """Without the term, and with it."""
     workload: str | None
     stand_in: str | None = None
-    arm: str | None = None
-    """The one arm that tests it. By default, any with the retrospective term."""
+    arm: Callable[[int], str] | None = None
+    """Names the one arm that tests it, given the steps. By default, any arm with the term does."""
     grid: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -55,6 +57,16 @@ _NORMS = {
     ("resnet-20", "table-8-resnet-20", "l2"): "7.6 → 7.3",
 }
 
+
+def _norm_arm(norm: str, steps: int) -> str:
+    return f"norm {norm}"
+
+
+def _warm_up_arm(warm_up: int, steps: int) -> str:
+    """A shorter run warms up for the same share of its steps."""
+    return f"warmup {steps * warm_up // 70_000}"
+
+
 CLAIMS = [
     *(Claim("Table 1", f"{name}, error", figure, name) for name, figure in _IMAGES.items()),
     *(
@@ -82,12 +94,16 @@ CLAIMS = [
     ),
     *(
         Claim(
-            "Table 7", f"warm-up {steps:,}, error", figure, "ablation-warmup", arm=f"warmup {steps}"
+            "Table 7",
+            f"warm-up {steps:,}, error",
+            figure,
+            "ablation-warmup",
+            arm=partial(_warm_up_arm, steps),
         )
         for steps, figure in _WARM_UP.items()
     ),
     *(
-        Claim("Table 8", f"{model}, {norm}, error", figure, workload, arm=f"norm {norm}")
+        Claim("Table 8", f"{model}, {norm}, error", figure, workload, arm=partial(_norm_arm, norm))
         for (model, workload, norm), figure in _NORMS.items()
     ),
     *(

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from retroopt._compare.statistics import Row
+from retroopt._compare.tables import failure_note
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
@@ -14,6 +17,12 @@ def with_interval(value: float | None, interval: Sequence[float] | None, style: 
         return "-"
     bounds = f" [{interval[0]:{style}}, {interval[1]:{style}}]" if interval else ""
     return f"{value:{style}}{bounds}"
+
+
+def difference(row: Row, style: str) -> str:
+    """From the baseline, in bold if there is a verdict."""
+    text = with_interval(row.difference, row.interval, "+" + style)
+    return (f"**{text}**" if row.verdict in ("better", "worse") else text) + failure_note(row)
 
 
 def filled(page: str, parts: Mapping[str, str]) -> str:

@@ -9,7 +9,7 @@ from matplotlib.image import imread
 from benchmarks.options import RESULTS
 from benchmarks.paper.catalogue import WORKLOADS
 from benchmarks.publish.claims import CLAIMS, Claim
-from benchmarks.publish.markdown import table, with_interval
+from benchmarks.publish.markdown import difference, table, with_interval
 from retroopt import Comparison
 from retroopt._compare import figures as drawings
 from retroopt._compare.statistics import Row
@@ -60,11 +60,6 @@ def _plain(result: Comparison, row: Row) -> str:
     return with_interval(row.mean, None, _style(result)) + failure_note(row)
 
 
-def _difference(result: Comparison, row: Row) -> str:
-    text = with_interval(row.difference, row.interval, "+" + _style(result))
-    return (f"**{text}**" if row.verdict in ("better", "worse") else text) + failure_note(row)
-
-
 def _steps(result: Comparison) -> str:
     steps, full = (int(result.environment[key]) for key in ("steps", "paper_steps"))
     return f"{steps:,}" if steps == full else f"{steps:,} of {full:,}"
@@ -72,7 +67,9 @@ def _steps(result: Comparison) -> str:
 
 def _claim(claim: Claim) -> list[str]:
     result, start = _load(claim.workload), [claim.source, claim.setting, claim.reported]
-    arms = [claim.arm] if claim.arm else _OURS
+    arms: tuple[str, ...] = _OURS
+    if result and claim.arm:
+        arms = (claim.arm(int(result.environment["steps"])),)
     rows = [r for r in (result.rows if result else []) if r.arm in arms and r.grid == claim.grid]
     if result is None or not rows:
         aside = f"; see the stand-in `{claim.stand_in}`" if _load(claim.stand_in) else ""
@@ -82,13 +79,13 @@ def _claim(claim: Claim) -> list[str]:
     outcome = "reproduced" if shown.verdict == "better" else "not reproduced"
     if " of " in _steps(result):
         outcome += f" in {_steps(result)} steps"
-    ours = f"{_difference(result, shown)} ({shown.arm})"
+    ours = f"{difference(shown, _style(result))} ({shown.arm})"
     return [*start, _plain(result, result.row("plain", **claim.grid)), ours, outcome]
 
 
 def _all_arms(name: str) -> list[object]:
     result = Comparison.load(RESULTS / f"{name}.json")
-    cells = {row.arm: _difference(result, row) for row in result.rows}
+    cells = {row.arm: difference(row, _style(result)) for row in result.rows}
     metric = result.metric.removeprefix("test_").replace("_", " ")
     title = f"{name}: {metric} {'↓' if result.goal == 'min' else '↑'}"
     plain = result.row("plain")
@@ -108,7 +105,7 @@ def _by_momentum(result: Comparison) -> str:
 
     def cells(plain: Row) -> list[str]:
         term, control = (result.row(arm, **plain.grid) for arm in ("kappa 2", "control"))
-        differences = [_difference(result, row) for row in (term, control)]
+        differences = [difference(row, _style(result)) for row in (term, control)]
         angles = [angle(term, name) for name in ("angle_term_task", "angle_term_momentum")]
         return [label(plain.grid), _plain(result, plain), *differences, *angles]
 

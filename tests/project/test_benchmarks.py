@@ -2,9 +2,12 @@ import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from benchmarks.data.graphs import generated as generated_graph
 from benchmarks.models.dialogue_rnn import DialogueRNN
 from benchmarks.paper import __main__ as paper
+from benchmarks.paper import graphs
 from benchmarks.paper.generation import inception_score
 from benchmarks.paper.workload import at_best_validation
 from benchmarks.publish import __main__ as publish
@@ -62,7 +65,9 @@ def test_the_docs_show_the_committed_results():
 def test_the_loops_by_hand_compute_our_terms():
     batch = *torch.randn(2, 6, 4), torch.randint(4, (6,))
     torch.testing.assert_close(arms.retrospective_by_hand(*batch), 0.1 * retrospective_loss(*batch))
-    torch.testing.assert_close(arms.distillation_by_hand(*batch), distillation_loss(*batch))
+    torch.testing.assert_close(
+        arms.distillation_by_hand(*batch), distillation_loss(*batch, tolerance=0.1)
+    )
 
 
 def test_peak_bytes():
@@ -86,6 +91,15 @@ def test_corruption_errors():
     ours, baseline = (dict.fromkeys(NAMES, e) | {"clean": c} for e, c in ((30, 20), (50, 10)))
     assert mean_corruption_error(ours, baseline, relative=False) == pytest.approx(60)
     assert mean_corruption_error(ours, baseline, relative=True) == pytest.approx(25)
+
+
+def test_arma_sees_sparse_features_as_it_would_dense_ones():
+    graph = generated_graph()
+    model, dense = graphs._Arma(3, 3).eval(), graph.x * (graph.x > 0.5)
+    sparse = graphs._SparseFeatures(dense.to_sparse_csr())
+    torch.testing.assert_close(model(sparse, graph.edge_index), model(dense, graph.edge_index))
+    ratios = F.dropout(sparse, 0.5).matrix.to_dense() / dense
+    assert set(ratios[dense > 0].tolist()) == {0, 2}
 
 
 def test_padding_does_not_reach_a_dialogue():
