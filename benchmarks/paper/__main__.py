@@ -9,6 +9,7 @@ from benchmarks.paper.catalogue import WORKLOADS
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.paper", description=__doc__)
     parser.add_argument("--steps", type=int, help="in place of the paper's schedule")
+    parser.add_argument("--arms", nargs="+", default=(), help="run only these, beside plain")
     options = shared.parse_with_names(parser, arguments, WORKLOADS, shared.RESULTS)
     for name in options.names:
         workload, out = WORKLOADS[name], shared.results_folder(options)
@@ -16,7 +17,7 @@ def main(arguments: list[str] | None = None) -> None:
             data = workload.generate() if options.quick else workload.load(options.data_dir)
         steps = options.steps or (2 if options.quick else None)
         settings = shared.compare_options(options, workload.seeds)
-        result = workload.run(data, steps, options.device, out / name, **settings)
+        result = workload.run(data, steps, options.device, out / name, options.arms, **settings)
         result.to_json(out / f"{name}.json")
         print(f"\n{name}\n{result}", flush=True)
 

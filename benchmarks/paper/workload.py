@@ -1,6 +1,6 @@
 """What a workload is, and the arms that every workload is run with."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from retroopt._compare.statistics import Goal
 Reports = Iterator[dict[str, float]]
 Model = TypeVar("Model", bound=nn.Module)
 LABEL_SMOOTHING = 0.1
+PICTURED_ARMS = ("plain", "retrospective", "paper, sum")
 
 
 class Schedule(NamedTuple):
@@ -50,17 +51,29 @@ class Workload:
     grid: Mapping[str, Any] = field(default_factory=dict)
 
     def run(
-        self, data: Any, steps: int | None, device: str, out: Path, **options: Any
+        self,
+        data: Any,
+        steps: int | None,
+        device: str,
+        out: Path,
+        only: Collection[str] = (),
+        **options: Any,
     ) -> Comparison:
-        """``steps`` shortens the paper's schedule. Pictures go into the folder ``out``."""
+        """``steps`` shortens the paper's schedule, and ``only`` picks the arms to run beside plain.
+
+        Pictures go into the folder ``out``.
+        """
         paper = self.schedule(data)
         steps = steps or paper.steps
         arms = self.arms(steps) if self.arms else self._usual_arms(paper._replace(steps=steps))
+        if unknown := set(only) - {"plain", *arms}:
+            raise ValueError(f"There is no arm {min(unknown)!r}. Choose from {list(arms)}.")
+        arms = {name: arm for name, arm in arms.items() if not only or name in ("plain", *only)}
         if self.pictures:
             out.mkdir(exist_ok=True)
             arms = {
                 name: replace(arm, arguments={**arm.arguments, "picture": out / f"{name}.png"})
-                if name in ("plain", "retrospective")
+                if name in PICTURED_ARMS
                 else arm
                 for name, arm in arms.items()
             }

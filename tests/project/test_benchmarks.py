@@ -35,6 +35,15 @@ def test_every_arm_of_a_quick_run_finishes(name, tmp_path):
     assert [run.error for run in result.runs if run.status != "finished"] == []
 
 
+def test_a_run_can_be_limited_to_some_arms(tmp_path):
+    command = ["emobank-mlp", "--quick", "--out", str(tmp_path), "--arms"]
+    paper.main([*command, "paper, sum"])
+    result = Comparison.load(tmp_path / "emobank-mlp.json")
+    assert [row.arm for row in result.rows] == ["plain", "paper, sum"]
+    with pytest.raises(ValueError, match=r"no arm 'paper'\. Choose from .*'paper, sum'"):
+        paper.main([*command, "paper"])
+
+
 @pytest.mark.parametrize("name", sorted(set(paper.WORKLOADS) - set(THROUGH_THE_COMMAND)))
 def test_each_other_workload_takes_a_step(name):
     workload = paper.WORKLOADS[name]
