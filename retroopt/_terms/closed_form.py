@@ -60,6 +60,9 @@ def distillation(
 ) -> tuple[Array, Array]:
     both = _by_class(output, past)
     logs = torch.from_numpy(both / temperature).log_softmax(1).numpy()
+    if tolerance and labels is not None and output.shape[1] == 2:
+        now, before = logs[:, labels.numpy(), np.arange(len(labels))]
+        logs[1] = np.where(before < now, logs[0], logs[1])  # No pull away from the label.
     student, teacher = np.exp(logs)
     values = temperature**2 * (teacher * np.where(teacher, logs[1] - logs[0], 0)).sum(0)
     slope: Any = temperature

@@ -35,8 +35,8 @@ def distillation_loss(
         target: Marks ignored positions and tells the kind of task.
         temperature: ``T`` above. It has no part under ``"identity"``.
         tolerance: Distrust a stale past. Each position's divergence ``d`` becomes
-            ``tolerance * log(1 + d / tolerance)``, and a sigmoid or identity output is never
-            pulled away from its target.
+            ``tolerance * log(1 + d / tolerance)``, and a sigmoid, two-class or identity output
+            is never pulled away from its target.
         agreement: For wrong labels. The weight of a second term, after Liu et al. (2020), that
             holds the output to the class that the past favours.
         activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax;
@@ -85,8 +85,12 @@ def _formula(
     activation: Activation,
 ) -> Tensor:
     teacher = past
-    if tolerance and activation != "softmax" and target is not None:
-        teacher = _on_the_way(past, output, target.detach(), activation)
+    if tolerance and target is not None:
+        if activation != "softmax":
+            teacher = _on_the_way(past, output, target.detach(), activation)
+        elif output.shape[class_dim(output)] == 2:
+            binary = _as_one_logit(output, past, target)
+            return _formula(temperature, tolerance, agreement, *binary, "sigmoid")
     values = _divergence(temperature, output, teacher, activation)
     if tolerance:
         # Rounding can leave a divergence below zero, by more than a tiny tolerance.
@@ -95,6 +99,14 @@ def _formula(
         disagreement = _disagreement(output, past, activation)
         values = values + agreement * (disagreement / AGREEMENT_FLOOR).log1p()
     return values
+
+
+def _as_one_logit(output: Tensor, past: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A softmax over two classes is the sigmoid of their difference."""
+    dim = class_dim(output)
+    # A class masked out with -inf must leave a finite difference.
+    now, before = (x.diff(dim=dim).squeeze(dim).clamp(-1e30, 1e30) for x in (output, past))
+    return now, before, target.select(dim, 1) if target.is_floating_point() else target.to(now)
 
 
 def _on_the_way(past: Tensor, output: Tensor, target: Tensor, activation: Activation) -> Tensor:

@@ -56,6 +56,37 @@ def test_with_a_tolerance_a_binary_output_is_never_pulled_away_from_its_label():
     torch.testing.assert_close(output.grad, torch.tensor([0, -pull, pull, 0, -0.3]))
 
 
+@given(st.sampled_from([(), (9,), (3, 4)]), settings, st.booleans())
+def test_two_logits_train_as_one_does(shape, settings, soft):
+    dim = min(1, len(shape))
+    first, second, past_first, past_second = 3 * torch.randn(4, *shape, dtype=torch.float64)
+    share = torch.rand(shape, dtype=torch.float64) if soft else torch.randint(2, shape)
+    second.requires_grad_()
+    one = distillation_loss(
+        second - first, past_second - past_first, share, **settings, activation="sigmoid"
+    )
+    two = distillation_loss(
+        torch.stack([first, second], dim),
+        torch.stack([past_first, past_second], dim),
+        torch.stack([1 - share, share], dim) if soft else share,
+        **settings,
+        activation="softmax",
+    )
+    torch.testing.assert_close(two, one)
+    torch.testing.assert_close(*(torch.autograd.grad(term, second) for term in (two, one)))
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize("temperature", [0.5, 3])
+def test_a_masked_class_leaves_nothing_to_learn_of_two(reduction, temperature):
+    past = torch.tensor([[1.0, -torch.inf], [-torch.inf, 2.0]])
+    output = (past + 1).requires_grad_()
+    options = {"tolerance": 0.1, "temperature": temperature, "reduction": reduction}
+    term = distillation_loss(output, past, torch.tensor([0, 1]), **options).sum()
+    assert term == 0
+    assert not torch.autograd.grad(term, output)[0].any()
+
+
 def test_agreement_does_not_look_at_the_labels():
     output, past, labels = torch.zeros(1), torch.tensor([-5.0]), torch.ones(1)
     options = {"tolerance": 0.1, "agreement": 1, "activation": "sigmoid"}
