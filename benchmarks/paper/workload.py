@@ -66,6 +66,10 @@ class Workload:
         paper = self.schedule(data)
         steps = steps or paper.steps
         arms = self.arms(steps) if self.arms else self._usual_arms(paper._replace(steps=steps))
+        if only and not self.arms:
+            # The target half of "paper, sum". Worth its time only where that arm gains.
+            control = partial(RetroWrapper, kappa=0.0, weight=paper.kappa + 1)
+            arms = {**arms, "paper, control": Arm(control)}
         if unknown := set(only) - {"plain", *arms}:
             raise ValueError(f"There is no arm {min(unknown)!r}. Choose from {list(arms)}.")
         arms = {name: arm for name, arm in arms.items() if not only or name in ("plain", *only)}

@@ -37,9 +37,9 @@ def test_every_arm_of_a_quick_run_finishes(name, tmp_path):
 
 def test_a_run_can_be_limited_to_some_arms(tmp_path):
     command = ["emobank-mlp", "--quick", "--out", str(tmp_path), "--arms"]
-    paper.main([*command, "paper, sum"])
+    paper.main([*command, "paper, control", "paper, sum"])
     result = Comparison.load(tmp_path / "emobank-mlp.json")
-    assert [row.arm for row in result.rows] == ["plain", "paper, sum"]
+    assert [row.arm for row in result.rows] == ["plain", "paper, sum", "paper, control"]
     with pytest.raises(ValueError, match=r"no arm 'paper'\. Choose from .*'paper, sum'"):
         paper.main([*command, "paper"])
 
