@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from retroopt._compare.arms import DEFAULT_ARMS, Arm
 from retroopt._data import WithIndex
 from retroopt._extras import needs_extra
+from retroopt._graph.similarity import graph_laplacian, similarity_graph
+from retroopt._graph.smoothness import GraphSmoothnessLoss, graph_smoothness_loss
 from retroopt._terms.distillation import distillation_loss
-from retroopt._terms.graph import graph_laplacian, similarity_graph
 from retroopt._terms.retrospective import retrospective_loss
-from retroopt._terms.smoothness import GraphSmoothnessLoss, graph_smoothness_loss
 from retroopt._version import __version__ as __version__
 from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.retro import RetroWrapper, ShortPeriodWarning
 
 if TYPE_CHECKING:
-    from retroopt._classifier import EmbeddingClassifier as EmbeddingClassifier
     from retroopt._compare.comparison import Comparison as Comparison
     from retroopt._compare.runner import compare as compare
+    from retroopt._graph.classifier import EmbeddingClassifier as EmbeddingClassifier
 
 __all__ = [
     "DEFAULT_ARMS",
@@ -38,7 +38,7 @@ __all__ = [
 _OPTIONAL = {
     "compare": ("retroopt._compare.runner", "compare"),
     "Comparison": ("retroopt._compare.comparison", "compare"),
-    "EmbeddingClassifier": ("retroopt._classifier", "classifiers"),
+    "EmbeddingClassifier": ("retroopt._graph.classifier", "classifiers"),
 }
 
 

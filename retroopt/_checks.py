@@ -37,6 +37,10 @@ def fraction(name: str, value: Any) -> float:
     return number
 
 
+def fraction_or_none(name: str, value: Any) -> float | None:
+    return None if value is None else fraction(name, value)
+
+
 def count(name: str, value: Any, minimum: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer of {minimum} or more, got {value!r}.")
@@ -69,6 +73,11 @@ def float_tensor(name: str, value: object) -> Tensor:
     return value
 
 
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """Half precision is too coarse for differences of probabilities, and for moving averages."""
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
+
+
 def holds_integers(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
 
@@ -95,7 +104,8 @@ def value_range(tensor: Tensor, *, may_sync: bool) -> tuple[float, float] | None
     tensor = torch.func.debug_unwrap(tensor)  # Under vmap, look at the whole batch.
     if tensor.numel() == 0:
         return None
-    if tensor.ndim == 1 and tensor.numel() <= 128:  # One call into torch instead of three.
+    if tensor.ndim == 1 and tensor.numel() <= 128 and not tensor.is_floating_point():
+        # One call into torch instead of three.
         values = tensor.tolist()
         return min(values), max(values)
     least, greatest = tensor.detach().aminmax()
@@ -118,6 +128,8 @@ def accepts(function: Callable[..., object], *arguments: object) -> bool:
         inspect.signature(function).bind(*arguments)
     except TypeError:
         return False
+    except ValueError:  # Some callables written in C have no signature.
+        pass
     return True
 
 

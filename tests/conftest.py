@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -19,6 +20,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each wrapper searches the collector's objects once, and the trainers bring many.
 
 
 @pytest.fixture(autouse=True)

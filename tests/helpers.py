@@ -56,14 +56,10 @@ def reference(kind, model, make_optimizer=sgd, **changes):
     return Reference(make_optimizer(model.parameters()), model, method, **settings | changes)
 
 
-def index_for(opt, index):
-    return {"index": index} if opt.memory else {}
-
-
 def total_loss(opt, model, batch):
     index, x, y = batch
     output = model(x)
-    term = opt.loss(output, y, lambda net: net(x), **index_for(opt, index))
+    term = opt.loss(output, y, lambda net: net(x), index=index)
     return F.cross_entropy(output, y) + term
 
 
@@ -75,7 +71,7 @@ def own_loop(opt, model, batch):
 
 def whole_step(opt, model, batch):
     index, x, y = batch
-    opt.step(lambda net: net(x), target=y, criterion=F.cross_entropy, **index_for(opt, index))
+    opt.step(lambda net: net(x), target=y, criterion=F.cross_entropy, index=index)
 
 
 each_form = pytest.mark.parametrize("form", [own_loop, whole_step])

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from benchmarks.data.images import shift_and_flip
 from benchmarks.models.resnet import cifar_resnet
 from retroopt import EmbeddingClassifier, GraphSmoothnessLoss
-from retroopt._classifier import Kind
 from retroopt._compare.arms import Wrap
+from retroopt._graph.classifier import Kind
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.models import lenet
 from retroopt._studies.training import batches, percent_wrong, predict

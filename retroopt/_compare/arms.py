@@ -6,24 +6,12 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-
 from retroopt._wrappers.distill import DistillWrapper
+from retroopt._wrappers.plain import Plain
 from retroopt._wrappers.retro import RetroWrapper
 
 Wrap = Callable[..., Any]
 Grid = Mapping[str, Sequence[Any]]
-
-
-class Plain(RetroWrapper):
-    """A wrapper that stays off, whatever weight the training function gives it."""
-
-    weight = property(lambda self: 0.0, lambda self, value: None)
-
-    def __init__(self, optimizer: Optimizer, model: nn.Module, **options: Any) -> None:
-        options["weight"] = 0.0
-        super().__init__(optimizer, model, **options)
 
 
 @dataclass(frozen=True)

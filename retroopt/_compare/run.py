@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from retroopt._compare.arms import Wrap
-from retroopt._past import randomness
+from retroopt._replay import randomness
 
 Train = Callable[..., Any]
 Metrics = dict[str, float | None]

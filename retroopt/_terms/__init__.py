@@ -1,1 +1,1 @@
-"""The terms: pure functions of outputs, with no state and no knowledge of optimizers."""
+"""The terms that compare an output with its past."""

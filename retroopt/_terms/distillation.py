@@ -1,15 +1,17 @@
 """The distillation loss, with the model's own past as the teacher."""
 
-from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from retroopt import _checks
-from retroopt._terms import closed_form
-from retroopt._terms.closed_form import AGREEMENT_FLOOR
-from retroopt._terms.evaluate import Term, evaluate
-from retroopt._terms.task import IGNORE_INDEX, Activation, Reduction, class_dim, read_task
+from retroopt._settings import Setting
+from retroopt._terms.task import IGNORE_INDEX, Activation, Reduction, Task, class_dim
+from retroopt._terms.term import Term
+
+AGREEMENT_FLOOR = 0.2
+"""A disagreement well below this costs little, so the term does not drive outputs to certainty."""
 
 
 def distillation_loss(
@@ -52,53 +54,44 @@ def distillation_loss(
         >>> distillation_loss(now, past, temperature=1.0, activation="softmax")
         tensor(0.6931)
     """
-    term = distillation(
-        _checks.positive("temperature", temperature),
-        _checks.positive_or_none("tolerance", tolerance),
-        _checks.non_negative("agreement", agreement),
-    )
-    task = read_task(output, target, activation, reduction, ignore_index, needs_target=False)
-    check_agreement(agreement, task.activation)
-    return evaluate(term, output, past_output, task)
+    settings = {"temperature": temperature, "tolerance": tolerance, "agreement": agreement}
+    term = Distillation(weight=1.0, activation=activation, **settings)
+    task = term.read(output, target, reduction=reduction, ignore_index=ignore_index)
+    return term.evaluate(output, past_output, task)
 
 
-def distillation(temperature: float, tolerance: float | None, agreement: float) -> Term:
-    settings = temperature, tolerance, agreement
-    return Term(partial(_formula, *settings), partial(closed_form.distillation, *settings))
+class Distillation(Term):
+    name = "distillation"
+    temperature = Setting(_checks.positive, adjustable=True)
+    tolerance = Setting(_checks.positive_or_none, adjustable=True)
+    agreement = Setting(_checks.non_negative, adjustable=True)
 
+    def read(self, output: Tensor, target: Tensor | None, **options: Any) -> Task:
+        task = super().read(output, target, **options)
+        if self.agreement and task.activation == "identity":
+            raise ValueError(
+                f"agreement={self.agreement!r} compares class probabilities, and under "
+                "activation='identity' there are none. Leave it out."
+            )
+        return task
 
-def check_agreement(agreement: float, activation: Activation) -> None:
-    if agreement and activation == "identity":
-        raise ValueError(
-            f"agreement={agreement!r} compares class probabilities, and under "
-            "activation='identity' there are none. Leave it out."
-        )
-
-
-def _formula(
-    temperature: float,
-    tolerance: float | None,
-    agreement: float,
-    output: Tensor,
-    past: Tensor,
-    target: Tensor | None,
-    activation: Activation,
-) -> Tensor:
-    teacher = past
-    if tolerance and target is not None:
-        if activation != "softmax":
-            teacher = _on_the_way(past, output, target.detach(), activation)
-        elif output.shape[class_dim(output)] == 2:
-            binary = _as_one_logit(output, past, target)
-            return _formula(temperature, tolerance, agreement, *binary, "sigmoid")
-    values = _divergence(temperature, output, teacher, activation)
-    if tolerance:
-        # Rounding can leave a divergence below zero, by more than a tiny tolerance.
-        values = tolerance * (values / tolerance).clamp(min=-0.5).log1p()
-    if agreement:
-        disagreement = _disagreement(output, past, activation)
-        values = values + agreement * (disagreement / AGREEMENT_FLOOR).log1p()
-    return values
+    def formula(
+        self, output: Tensor, past: Tensor, target: Tensor | None, activation: Activation
+    ) -> Tensor:
+        teacher, tolerance = past, self.tolerance
+        if tolerance and target is not None:
+            if activation != "softmax":
+                teacher = _on_the_way(past, output, target.detach(), activation)
+            elif output.shape[class_dim(output)] == 2:
+                return self.formula(*_as_one_logit(output, past, target), "sigmoid")
+        values = _divergence(self.temperature, output, teacher, activation)
+        if tolerance:
+            # Rounding can leave a divergence below zero, by more than a tiny tolerance.
+            values = tolerance * (values / tolerance).clamp(min=-0.5).log1p()
+        if self.agreement:
+            disagreement = _disagreement(output, past, activation)
+            values = values + self.agreement * (disagreement / AGREEMENT_FLOOR).log1p()
+        return values
 
 
 def _as_one_logit(output: Tensor, past: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from retroopt import _checks
+from retroopt._terms import provenance
+from retroopt._terms.criterion import TaskLoss
 
 Activation = Literal["softmax", "sigmoid", "identity"]
 Reduction = Literal["mean", "sum", "none"]
@@ -31,6 +33,11 @@ class Task(NamedTuple):
     """Class indices, or values of the output's shape. Ignored positions hold 0."""
     counted: Tensor | None
     """Which positions count. None if all do."""
+    weights: Tensor | None = None
+    mean_over_weights: bool = False
+    """Whether a mean divides by the sum of the weights, and not by the number of positions."""
+    probabilities: bool = False
+    """Whether the output has been through its sigmoid already."""
 
 
 def class_dim(output: Tensor) -> int:
@@ -55,9 +62,10 @@ def read_task(
     ignore_index: int = IGNORE_INDEX,
     *,
     needs_target: bool,
-    may_sync: bool = False,
+    task_loss: TaskLoss | None = None,
+    first: bool = False,
 ) -> Task:
-    """Check a batch. Target values on an accelerator are read only if ``may_sync``."""
+    """Check a batch. Target values on an accelerator are read only for a wrapper's ``first``."""
     _checks.float_tensor("output", output)
     _checks.one_of("activation", activation, ACTIVATIONS)
     _checks.one_of("reduction", reduction, REDUCTIONS)
@@ -65,15 +73,52 @@ def read_task(
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}.")
     if target is None:
         if needs_target:
-            raise TypeError("target is None, but the retrospective term needs it. Pass the labels.")
-        return Task(_stated(activation, output, "There is no target"), reduction, None, None)
+            raise TypeError("target is None, but this term needs it. Pass the labels.")
+        task = Task(_stated(activation, output, "There is no target"), reduction, None, None)
+    else:
+        task = _with_target(
+            output, target, activation, reduction, ignore_index, needs_target, first
+        )
+    if task_loss is not None and target is not None:
+        task = _weighed(task, task_loss, output, target)
+    if task.activation != "identity" and not torch.compiler.is_compiling():
+        if not task.probabilities:
+            provenance.refuse_probabilities(output)
+        settled = task_loss is not None and task_loss.takes_output_as_is
+        if task.activation == "softmax" and output.ndim > 2 and not settled:
+            provenance.refuse_classes_last(output, target, first=first)
+    return task
+
+
+def _weighed(task: Task, task_loss: TaskLoss, output: Tensor, target: Tensor) -> Task:
+    dense = target.shape == output.shape
+    labels = task.target if dense or task.activation == "softmax" else target.long()
+    assert labels is not None
+    if not dense and task.activation != "softmax" and task.counted is not None:
+        labels = labels * task.counted.select(class_dim(output), 0)
+    weights, by_sum = task_loss.weights(labels)
+    if weights is not None and weights.ndim != len(positions(output, task.activation)):
+        dim, shape = class_dim(output), output.shape
+        weights = weights.mean(dim) if weights.shape == shape else weights.unsqueeze(dim)
+    probabilities = task.activation == "sigmoid" and task_loss.takes_probabilities
+    return task._replace(weights=weights, mean_over_weights=by_sum, probabilities=probabilities)
+
+
+def _with_target(
+    output: Tensor,
+    target: Tensor,
+    activation: Activation | None,
+    reduction: Reduction,
+    ignore_index: int,
+    needs_target: bool,
+    may_sync: bool,
+) -> Task:
     if not isinstance(target, Tensor):
         raise TypeError(f"target must be a tensor, got {type(target).__name__}. Use torch.tensor.")
     if target.device != output.device:
         raise ValueError(
             f"target is on {target.device} and output on {output.device}. Move the target."
         )
-
     if target.shape == output.shape:
         activation = _stated(activation, output, "target has the output's own shape")
         return Task(activation, reduction, *_dense(target, activation, ignore_index, may_sync))
@@ -143,10 +188,16 @@ def _dense(
         )
     if not target.is_floating_point():
         target = target.float()
+    found, known = _checks.value_range(target, may_sync=may_sync), None
+    if found is None or not math.isfinite(sum(found)):  # NaN marks a missing value.
+        known = target.isfinite()
+        target = target.where(known, 0.0)
+        known = known.all(class_dim(known)) if activation == "softmax" else known
     if activation == "identity":
-        return target, None
+        return target, known
     ignored = ignore_index if activation == "sigmoid" else None
-    return _drop_ignored(target, ignored, (-_ROUNDING, 1 + _ROUNDING), may_sync)
+    target, counted = _drop_ignored(target, ignored, (-_ROUNDING, 1 + _ROUNDING), may_sync)
+    return target, known if counted is None else counted if known is None else known & counted
 
 
 def _drop_ignored(

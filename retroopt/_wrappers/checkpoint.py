@@ -5,7 +5,7 @@ parameter group, because ``torch.distributed.checkpoint`` keeps nothing at the t
 ``state`` and ``param_groups``, and nothing in ``state`` but parameters.
 
 It also refuses to load into a state that has a key more than the saved one. So the entry's keys are
-those of format 1, and later settings travel with the method in a tuple, which counts as one value.
+those of format 1, and later additions travel with the method in a tuple, which is one value.
 """
 
 import warnings
@@ -15,14 +15,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from retroopt import _checks
-from retroopt._wrappers.closures import built_in_name
-from retroopt._wrappers.settings import checked
+from retroopt._wrappers.clock import layers
 
 KEY = "retroopt"
-FORMAT_VERSION = 2
-_LATER_SETTINGS = {"tolerance": None, "agreement": 0.0}
+FORMAT_VERSION = 3
+LATER_SETTINGS = {"tolerance": None, "agreement": 0.0}
 """Each with the value that continues a run of format 1."""
+_FABRIC = "_forward_module."
 
 
 def attach(base_state: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
@@ -57,35 +56,44 @@ def detach(state: dict[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any] | N
     return base_state, _unpacked(entry)
 
 
-def read(
-    entry: Mapping[str, Any], method: str, base: Optimizer, own: Mapping[str, Any]
-) -> tuple[int, dict[str, Any], Mapping[str, Any]]:
-    """The clock, settings and past of an entry, for a wrapper of this method and settings."""
+def built_in_name(optimizer: Optimizer) -> str | None:
+    kind = type(optimizer)
+    return kind.__name__ if kind.__module__.startswith("torch.optim.") else None
+
+
+def check_kind(entry: Mapping[str, Any], method: str, memory: object, base: Optimizer) -> None:
     if entry["method"] != method:
         raise ValueError(f"it is for the {entry['method']} term, not the {method} term")
     kinds = entry["optimizer"], built_in_name(base)
     if None not in kinds and kinds[0] != kinds[1]:
         raise ValueError(f"it is for {kinds[0]}, not {kinds[1]}")
-    settings = checked({name: entry["settings"][name] for name in own})
-    if settings["memory"] != own["memory"]:
-        raise ValueError(f"it has memory={settings['memory']}, not memory={own['memory']}")
-    return _checks.count("steps", entry["steps"]), settings, dict(entry["past"])
+    if entry["settings"]["memory"] != memory:
+        raise ValueError(f"it has memory={entry['settings']['memory']}, not memory={memory}")
 
 
 def load_base(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Load all of the state or none: torch may fail half-way, or accept another algorithm's."""
-    before = optimizer.state_dict()
+    before = [(layer, dict(vars(layer))) for layer in layers(optimizer)]
     expected = set(optimizer.defaults).intersection(*optimizer.param_groups)
     try:
         optimizer.load_state_dict(state)
         for group in optimizer.param_groups:
             if missing := sorted(expected - set(group)):
                 raise ValueError(f"it lacks {missing}, so another kind of optimizer saved it")
-            if KEY in group:
-                raise ValueError("it comes from more nested wrappers than there are here")
     except BaseException:
-        optimizer.load_state_dict(before)
+        for layer, attributes in before:  # Loading replaces the groups and the state.
+            vars(layer).update(attributes)
         raise
+
+
+def refuse_entry(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    """For the optimizer inside the wrappers, which each take their entry out."""
+    if any(KEY in group for group in state.get("param_groups", ())):
+        raise ValueError(
+            f"This {type(optimizer).__name__} was given the checkpoint of a wrapper, whose past "
+            "would be lost. Wrap a new optimizer first, as the saved one was wrapped, and then "
+            "call the outermost wrapper's load_state_dict()."
+        )
 
 
 @contextmanager
@@ -101,15 +109,28 @@ def explained() -> Iterator[None]:
         ) from error
 
 
+def without_fabric_prefix(past: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3, the names in a snapshot kept the prefix of Fabric's module."""
+    if "tensors" not in past:
+        return past
+    tensors = {name.removeprefix(_FABRIC): tensor for name, tensor in past["tensors"].items()}
+    return past | {"names": [n.removeprefix(_FABRIC) for n in past["names"]], "tensors": tensors}
+
+
 def _packed(entry: dict[str, Any]) -> dict[str, Any]:
-    settings = dict(entry["settings"])
-    later = {name: settings.pop(name) for name in _LATER_SETTINGS if name in settings}
-    return entry | {"method": (entry["method"], later), "settings": settings}
+    settings, past = dict(entry["settings"]), dict(entry["past"])
+    later = {name: settings.pop(name) for name in LATER_SETTINGS if name in settings}
+    method = entry["method"], later, past.pop("frozen", {})
+    return entry | {"method": method, "settings": settings, "past": past}
 
 
 def _unpacked(entry: Mapping[str, Any]) -> dict[str, Any]:
-    method, later = (entry["method"], _LATER_SETTINGS) if entry["format"] == 1 else entry["method"]
-    return {**entry, "method": method, "settings": {**entry["settings"], **later}}
+    version, packed, past = entry["format"], entry["method"], dict(entry["past"])
+    packed = (packed, LATER_SETTINGS) if version == 1 else packed
+    method, later, frozen = (*packed, {}) if version < 3 else packed
+    past = without_fabric_prefix(past) if version < 3 else past
+    settings = {**entry["settings"], **later}
+    return {**entry, "method": method, "settings": settings, "past": past | {"frozen": frozen}}
 
 
 def _sizes(state: dict[str, Any]) -> tuple[int, ...]:

@@ -1,107 +1,62 @@
-"""The clock and the two ways to train, shared by both wrappers."""
+"""A wrapper: a clock that joins one term to one source of the past."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from retroopt import _checks
-from retroopt._eager import never_compiled
-from retroopt._past import sharding
-from retroopt._past.memory import Memory
-from retroopt._past.sandbox import ForwardClosure
-from retroopt._past.snapshot import Snapshot
-from retroopt._past.source import Request, Source
-from retroopt._terms.evaluate import Term, evaluate, working_dtype
-from retroopt._terms.task import Activation, Task, positions, read_task
-from retroopt._wrappers import checkpoint, closures
+from retroopt._replay import layout
+from retroopt._replay.replay import ForwardClosure
+from retroopt._sources.source import Request, Source
+from retroopt._terms.criterion import Criterion, TaskLoss
+from retroopt._terms.masking import masked_like_the_task_loss
+from retroopt._terms.task import Activation
+from retroopt._terms.term import Term, zero
+from retroopt._torch_internals import never_compiled
+from retroopt._wrappers import checkpoint, stepping
+from retroopt._wrappers.clock import Clock, innermost
 from retroopt._wrappers.proxy import OptimizerProxy, with_step_hooks
-from retroopt._wrappers.settings import Setting, checked, no_effect
-from retroopt._wrappers.whole_step import whole_step
-
-PastMode = Literal["eval", "train"]
 
 _OPTIONS = frozenset({"activation", "reduction", "ignore_index"})
 
 
-@dataclass(slots=True)
+@dataclass
 class _Progress:
-    """All that changes in training. Lightning's proxy shares this, but not attribute writes."""
-
-    steps: int = 0
     last_term: Tensor | None = None
-    inputs_checked: bool = False
-    asked_ever: bool = False
-    asked_since_step: bool = False
-    seen_inactive: bool = False
-    repeating: bool = False  # Inside a closure's second or later evaluation for one step.
+    past_is_bound: bool = False
+    live_model: nn.Module | None = None
 
 
 class PastWrapper(OptimizerProxy):
-    """An optimizer that adds to the loss a term comparing the model with its past."""
+    """An optimizer that adds to the loss a term comparing the model with its past.
 
-    weight = Setting[float](adjustable=True)
-    warmup = Setting[int]()
-    activation = Setting[Activation | None]()
-    memory = Setting[int | None]()
-    past_mode = Setting[PastMode]()
+    The settings of the term, the source and the clock are its attributes. What changes in training
+    lives in objects of its own, because Lightning's proxy shares those but not attribute writes.
+    """
 
-    _method: str
-    """The name of the term, in checkpoints."""
-    _needs_target: bool
+    weight: float
+    warmup: int
+    activation: Activation | None
+    memory: int | None
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        model: nn.Module,
-        settings: dict[str, Any],
-        *,
-        compile: bool,
-        memory_device: torch.device | str | None,
-        process_group: "dist.ProcessGroup | None",
+        self, optimizer: Optimizer, model: nn.Module, term: Term, source: Source, warmup: int = 0
     ) -> None:
         super().__init__(optimizer)
         _check_pair(optimizer, model)
-        _checks.one_of("compile", compile, (False, True))
-        self._model = model
-        self._settings = checked(settings)
-        self._progress = _Progress()
-        self._source: Source
-        if self.memory is None:
-            for name, value in (("memory_device", memory_device), ("process_group", process_group)):
-                if value is not None:
-                    raise no_effect(name, value, with_memory=False)
-            self._source = Snapshot(model, optimizer, self._settings, compile=compile)
-        else:
-            if compile:
-                raise no_effect("compile", compile, with_memory=True)
-            if self.past_mode != "eval":
-                raise no_effect("past_mode", self.past_mode, with_memory=True)
-            device = None if memory_device is None else torch.empty(0, device=memory_device).device
-            self._source = Memory(self.memory, optimizer, self._settings, device, process_group)
+        self._model, self._term, self._source, self._clock = model, term, source, Clock(warmup)
+        self._parts, self._progress = (term, source, self._clock), _Progress()
+        source.bind(model, optimizer)
+        self._listen()
 
-    @property
-    def steps(self) -> int:
-        """The number of real optimizer steps so far."""
-        return self._progress.steps
-
-    @property
-    def active(self) -> bool:
-        """Whether the term is on at the coming step."""
-        active = self._is_active()
-        # `if opt.active:` around the term is a fair reason not to have asked for it yet.
-        self._progress.seen_inactive |= not active
-        return active
-
-    @property
-    def last_term(self) -> Tensor:
-        """The latest weighted term, detached and on its device. It is zero while not active."""
-        term = self._progress.last_term
-        return torch.zeros(()) if term is None else term
+    # Algorithm 1.
 
     @never_compiled
     def loss(
@@ -111,6 +66,7 @@ class PastWrapper(OptimizerProxy):
         closure: ForwardClosure | None = None,
         *,
         index: Any = None,
+        criterion: Criterion | TaskLoss | None = None,
         **options: Any,
     ) -> Tensor:
         """The weighted term, to add to the task loss. It is zero while the wrapper is not active.
@@ -118,33 +74,75 @@ class PastWrapper(OptimizerProxy):
         Args:
             output: The live model's raw output.
             target: As for the plain function of the term.
-            closure: Takes the model and returns the same output. Needed for a snapshot.
-            index: Each sample's position in the data set. Needed for a memory.
+            closure: Takes the model and returns the same output. A snapshot needs it.
+            index: Each sample's position in the data set. A memory needs it.
+            criterion: The task loss. The term counts and weighs positions as it does.
             **options: ``activation``, ``reduction`` and ``ignore_index`` of the plain function.
         """
-        request, task = self._read(Request(output, closure, index), target, options)
-        term = self._term(request, task)
-        # A copy, because the caller may add to the term in place.
-        self._progress.last_term = None if term is None else term.detach().clone()
-        if term is None:
-            term = _zero(output, task)
-        self._note(request, term)
+        request, watched = self._read(output, target, closure, index, criterion, options)
+        if self.active:  # Lines 8 to 11: after the warm-up, compare with the past.
+            recalls = self._term.needs_past() or not self._source.runs_model
+            past, seen = self._source.recall(request) if recalls else (output, None)
+            term = self._term.evaluate(watched, past, request.task, seen)
+        else:
+            term = zero(output, request.task)
+        if request.trains:
+            self._source.note(request, term)
+            self._clock.asked_for = request.step
+        self._progress.last_term = term.detach().clone()  # The caller may add to it in place.
         return term
 
-    @never_compiled
-    def past(self, closure: ForwardClosure) -> Any:
-        """The past model's output, of any structure, without gradient."""
-        snapshot, progress = self._snapshot("past()"), self._progress
-        if not progress.asked_ever:
-            _checks.forward_closure(closure)
-        snapshot.note(None, None, progress.steps + 1)
-        result = snapshot.run(closure, progress.steps + 1)
-        progress.asked_ever = progress.asked_since_step = True
-        return result
+    def _update(self, closure: Callable[[], Any] | None, *, whole: bool = False) -> Any:
+        """Lines 12 to 15: the past takes the weights from before the update."""
+        clock, source, step = self._clock, self._source, self._clock.steps + 1
+        with clock.stepping(on_error=source.abandon):
+            if self._innermost is self.base and stepping.calls_once(self.base, closure):
+                loss = self._evaluate(closure)
+                source.advance(step)
+                self.base.step()
+            else:  # It may skip the update, or move the weights between evaluations, as LBFGS does.
+                source.hold(step)
+                evaluate = partial(self._evaluate, closure, hold=True)
+                loss = stepping.step_any(self.base, evaluate, closure is not None, whole=whole)
+                if self._innermost is not None and not clock.reached:
+                    return loss
+                source.advance(step)
+        clock.steps = step
+        return loss
 
-    def snapshot(self) -> None:
-        """Make the model as it stands now the past."""
-        self._snapshot("snapshot()").take()
+    def _whole_step(
+        self, closure: Any, target: Tensor, criterion: Any, index: Any, options: dict[str, Any]
+    ) -> Tensor:
+        """Lines 3 to 10, with the terms of all directly nested wrappers."""
+        wrappers, task_losses = self._nest(), []
+
+        def differentiate() -> Tensor:
+            output = _checks.float_tensor("output", closure(self._live_model()))
+            task_loss = TaskLoss(criterion, output, target)
+            try:
+                total = task_loss.run()
+            except (IndexError, RuntimeError, ValueError):
+                self._term.read(output, target, **task_loss.options | options)  # A clearer error.
+                raise
+            stepping.check_scalar(total, options)
+            task_losses.append(total.detach())
+            for wrapper in wrappers:
+                arguments = {"index": index, "criterion": task_loss, **options}
+                total = total + wrapper.loss(output, target, closure, **arguments)
+            self.zero_grad()
+            total.backward()
+            return total
+
+        first = self._clock.asked_for is None
+        if first or not callable(closure):
+            _checks.forward_closure(closure)
+        for wrapper in wrappers:
+            wrapper._source.abandon()
+        with _buffers_restored_on_error(self._model) if first else nullcontext():
+            self._update(differentiate, whole=True)
+        return task_losses[0]
+
+    # The rest of the interface.
 
     @with_step_hooks
     @never_compiled
@@ -153,7 +151,7 @@ class PastWrapper(OptimizerProxy):
         closure: Callable[..., Any] | None = None,
         *,
         target: Tensor | None = None,
-        criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
+        criterion: Criterion | None = None,
         index: Any = None,
         **options: Any,
     ) -> Any:
@@ -166,170 +164,133 @@ class PastWrapper(OptimizerProxy):
         Without ``target``, it is PyTorch's own ``step``: the term must already be in the loss.
         """
         if closure is not None:
-            closures.refuse_under_grad_scaler()
+            stepping.refuse_under_grad_scaler()
         if target is not None:
-            return whole_step(self, closure, target, criterion, index, options)
+            return self._whole_step(closure, target, criterion, index, options)
         if criterion is not None or index is not None or options:
             raise TypeError(
                 "target is missing: step() takes criterion=, index= and the term's options only "
                 "together with target=."
             )
-        if closure is None and self._is_dry_run():
-            return self.base.step()
-        if closure is not None and not self._progress.asked_ever:
-            closures.check_backward_closure(closure)
-        return self._advance(closure)
+        if closure is None and not self._clock.term_is_waiting and stepping.is_dry_run(self):
+            with self._clock.stepping(on_error=self._source.abandon):
+                return self.base.step()
+        if closure is not None and self._clock.asked_for is None:
+            stepping.check_backward_closure(closure)
+        return self._update(closure)
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(set_to_none)
-        if not self._progress.repeating:
-            self._source.abandon(only_backpropagated=True)
+    @never_compiled
+    def past(self, closure: ForwardClosure) -> Any:
+        """The past model's output, of any structure, without gradient."""
+        self._bind_past()
+        result = self._source.run(closure, self.steps + 1)
+        if torch.is_grad_enabled() or self._clock.asked_for is None:
+            self._clock.asked_for = self.steps + 1
+        return result
+
+    def snapshot(self) -> None:
+        """Make the model as it stands now the past."""
+        self._source.take()
+
+    @property
+    def steps(self) -> int:
+        """The number of real optimizer steps so far."""
+        return self._clock.steps
+
+    @property
+    def active(self) -> bool:
+        """Whether the term is on at the coming step."""
+        return self._clock.steps >= self._clock.warmup and self._term.weight > 0
+
+    @property
+    def last_term(self) -> Tensor:
+        """The latest weighted term, detached and on its device. It is zero while not active."""
+        term = self._progress.last_term
+        return torch.zeros(()) if term is None else term
 
     def __repr__(self) -> str:
-        shown = (
-            name for name in self._settings if isinstance(getattr(type(self), name, 0), Setting)
-        )
-        settings = ", ".join(f"{name}={self._settings[name]!r}" for name in shown)
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
         return f"{type(self).__name__}({self.base!r}, {settings})"
 
-    # What differs between the wrappers.
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_progress": _Progress(self._progress.last_term)}
 
-    def _build_term(self) -> Term:
-        raise NotImplementedError
-
-    def _uses_past(self) -> bool:
-        return True
-
-    def _review_settings(self) -> None:
-        """Called after a setting has changed."""
-
-    def _review_task(self, task: Task) -> None:
-        """Called for every batch."""
-
-    def _review_first_batch(self, output: Tensor) -> None:
-        """Called before the first batch is used."""
-
-    # Algorithm 1.
-
-    def _is_active(self) -> bool:
-        settings = self._settings
-        return bool(self._progress.steps >= settings["warmup"] and settings["weight"] > 0)
-
-    def _term(self, request: Request, task: Task) -> Tensor | None:
-        """Lines 8 to 11: after the warm-up, compare with the past."""
-        if not self._is_active():
-            return None
-        past, seen = request.output, None
-        if self._uses_past():
-            past, seen = self._source.recall(request, self._progress.steps + 1)
-        return evaluate(self._build_term(), request.output, past, task, self.weight, seen)
-
-    def _advance(self, closure: Callable[[], Any] | None, *, whole: bool = False) -> Any:
-        """Lines 12 to 15: the past takes the weights from before the update."""
-        progress, source = self._progress, self._source
-        step = progress.steps + 1
-
-        def differentiate() -> Any:
-            with torch.enable_grad():
-                loss = closure() if closure else None
-            self._require_term()
-            return loss
-
-        def differentiate_and_hold() -> Any:
-            loss = differentiate()
-            if not progress.repeating:
-                source.hold(step)  # Again, for lazy parameters that exist only now.
-            progress.repeating = True
-            return loss
-
-        try:
-            if closure is None or closures.calls_closure_once(self.base):
-                loss = differentiate()
-                source.advance(step)
-                self.base.step()
-            else:  # LBFGS and its like move the weights between evaluations that share one past.
-                source.hold(step)
-                if whole:
-                    loss = closures.evaluate_and_step(self.base, differentiate_and_hold)
-                else:
-                    loss = self.base.step(differentiate_and_hold)
-                source.advance(step)
-        except BaseException:
-            source.abandon()
-            raise
-        finally:
-            progress.repeating = False
-        progress.steps, progress.asked_since_step = step, False
-        return loss
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._listen()
 
     def _read(
-        self, request: Request, target: Tensor | None, options: dict[str, Any]
-    ) -> tuple[Request, Task]:
-        """Check one call. This runs in warm-up too, so that mistakes show at once."""
-        first = not self._progress.inputs_checked
+        self, output: Any, target: Any, closure: Any, index: Any, criterion: Any, options: Any
+    ) -> tuple[Request, Tensor]:
+        """Check one call, in warm-up too, so that mistakes show at once."""
         if unknown := options.keys() - _OPTIONS:
             raise TypeError(
                 f"Unknown options {sorted(unknown)}: the term takes {sorted(_OPTIONS)}. Set "
                 "hyperparameters on the wrapper."
             )
-        if options.get("activation") is None:
-            options = options | {"activation": self.activation}
-        task = read_task(
-            request.output, target, **options, needs_target=self._needs_target, may_sync=first
-        )
-        self._review_task(task)
-        if self.memory is not None and task.activation == "softmax" and request.output.ndim == 1:
-            raise ValueError(
-                f"memory= needs softmax outputs of shape (N, C), got {tuple(request.output.shape)}."
-                " Keep the batch dimension, or use activation='sigmoid' for one logit a sample."
-            )
+        clock, first = self._clock, self._clock.asked_for is None
+        masks_are_known = "ignore_index" in options
+        if criterion is not None:
+            if not isinstance(criterion, TaskLoss):
+                criterion = TaskLoss(criterion, _checks.float_tensor("output", output), target)
+                with torch.no_grad():
+                    criterion.run()
+            options = criterion.options | options
+            masks_are_known |= criterion.is_known
+        task = self._term.read(output, target, **options, task_loss=criterion, first=first)
+        trains = torch.is_grad_enabled() and not clock.evaluations
+        self._bind_past()
+        request = Request(output, task, closure, index, clock.steps + 1, trains)
         request = self._source.check(request, first=first)
-        if first:
-            self._review_first_batch(request.output)
-        return request, task
+        unmasked = masks_are_known or not self.active
+        return request, output if unmasked else masked_like_the_task_loss(output, task)
 
-    def _note(self, request: Request, term: Tensor | None) -> None:
-        progress = self._progress
-        if torch.is_grad_enabled():
-            progress.inputs_checked = progress.asked_ever = progress.asked_since_step = True
-            if not progress.repeating:
-                self._source.note(request, term, progress.steps + 1)
+    def _evaluate(self, closure: Callable[[], Any] | None, *, hold: bool = False) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if self._clock.asked_for is None and self.active:
+            raise RuntimeError(
+                f"{type(self).__name__} was stepped, but its term was never asked for, so training "
+                "would be the plain optimizer's. Add it before backward():\n"
+                "    loss = loss + opt.loss(out, y, lambda net: net(x), index=i)"
+            )
+        if hold and closure and not self._clock.evaluations:
+            self._source.hold(self.steps + 1)  # Again, for lazy parameters that exist only now.
+        self._clock.evaluations += closure is not None
+        return loss
 
-    def _require_term(self) -> None:
-        progress = self._progress
-        if progress.asked_ever or (progress.seen_inactive and not self._is_active()):
-            return
-        argument = "lambda net: net(x)" if self.memory is None else "index=i"
-        raise RuntimeError(
-            f"{type(self).__name__} was stepped, but its term was never asked for, so training "
-            "would be the plain optimizer's. Add it before backward():\n"
-            f"    loss = loss + opt.loss(out, y, {argument})"
-        )
+    def _bind_past(self) -> None:
+        if not self._progress.past_is_bound:
+            self._source.bind(layout.with_precision(self._model), self.base)
+            self._progress.past_is_bound = True
 
-    def _is_dry_run(self) -> bool:
-        """torch.distributed.checkpoint steps at learning rate 0 to make an optimizer's state."""
-        if self._progress.asked_since_step or any(g.get("lr") != 0 for g in self.param_groups):
-            return False
-        gradients = (p.grad for group in self.param_groups for p in group["params"])
-        return not any(grad is not None and sharding.local(grad).any() for grad in gradients)
+    def _live_model(self) -> nn.Module:
+        if self._progress.live_model is None:
+            self._progress.live_model = layout.outermost(self._model)
+        return self._progress.live_model
 
     def _nest(self) -> list["PastWrapper"]:
-        """This wrapper, and those directly inside it."""
         return [self, *self.base._nest()] if isinstance(self.base, PastWrapper) else [self]
 
-    def _snapshot(self, method: str) -> Snapshot:
-        if not isinstance(self._source, Snapshot):
-            raise RuntimeError(
-                f"{method} needs a past model, and with memory= there is none. Leave memory= out."
-            )
-        return self._source
+    def _listen(self) -> None:
+        self._innermost = innermost(self.base)
+        if self._innermost is not None:
+            self._clock.watch(self._innermost)
+            self._innermost.register_load_state_dict_pre_hook(checkpoint.refuse_entry)
+
+    def _owner_of(self, name: str) -> object:
+        owner = next((part for part in self._parts if name in part.rules), None)
+        return super()._owner_of(name) if owner is None else owner
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for part in self._parts for name, value in part.settings.items()}
 
     def _save(self) -> dict[str, Any]:
         entry = {
-            "method": self._method,
-            "optimizer": closures.built_in_name(self.base),
+            "method": self._term.name,
+            "optimizer": checkpoint.built_in_name(self.base),
             "steps": self.steps,
-            "settings": dict(self._settings),
+            "settings": self._settings(),
             "past": self._source.state_dict(),
         }
         return checkpoint.attach(self.base.state_dict(), entry)
@@ -337,16 +298,18 @@ class PastWrapper(OptimizerProxy):
     def _load(self, state: dict[str, Any]) -> None:
         with checkpoint.explained():
             base_state, entry = checkpoint.detach(state)
-            steps, settings, past = 0, self._settings, None
+            steps, saved, past = 0, self._settings(), None
             if entry is not None:
-                steps, settings, past = checkpoint.read(
-                    entry, self._method, self.base, self._settings
-                )
+                checkpoint.check_kind(entry, self._term.name, self.memory, self.base)
+                steps, saved = _checks.count("steps", entry["steps"]), entry["settings"]
+                past = entry["past"]
+            settings = [part.checked(saved) for part in self._parts]
             install_past = self._source.prepare_load(past)
             checkpoint.load_base(self.base, base_state)
-        self._settings.update(settings)
+        for part, own in zip(self._parts, settings, strict=True):
+            part.settings = own
         install_past()
-        self._progress.steps, self._progress.asked_since_step = steps, False
+        self._clock.restart_at(steps)
 
 
 def _check_pair(optimizer: Optimizer, model: nn.Module) -> None:
@@ -358,15 +321,16 @@ def _check_pair(optimizer: Optimizer, model: nn.Module) -> None:
             "optimizer shares no parameter with model, so the model would never leave its past. "
             "Build the optimizer from this model's parameters, after any sharding or copying."
         )
-    if checkpoint.KEY in optimizer.param_groups[0]:
-        raise ValueError(
-            "optimizer has loaded a wrapper's checkpoint, whose past would be lost. Wrap a new "
-            "optimizer first, and then call the wrapper's load_state_dict()."
-        )
+    checkpoint.refuse_entry(optimizer, {"param_groups": optimizer.param_groups})
 
 
-def _zero(output: Tensor, task: Task) -> Tensor:
-    """The term while it is off. It is not tied to the model, so it cannot change a gradient."""
-    shape = positions(output, task.activation) if task.reduction == "none" else ()
-    leaf = torch.zeros(shape, dtype=working_dtype(output), device=output.device, requires_grad=True)
-    return leaf.clone()  # A leaf would refuse +=.
+@contextmanager
+def _buffers_restored_on_error(model: nn.Module) -> Iterator[None]:
+    """Shapes can only be checked after a forward pass, which has moved BatchNorm's statistics."""
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers() if not is_lazy(buffer)]
+    try:
+        yield
+    except Exception:
+        for buffer, value in saved:
+            buffer.data.copy_(value)
+        raise

@@ -5,16 +5,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from retroopt._terms.distillation import check_agreement, distillation
-from retroopt._terms.evaluate import Term
-from retroopt._terms.task import Activation, Task
-from retroopt._wrappers.core import PastMode, PastWrapper
-from retroopt._wrappers.settings import Setting
+from retroopt._sources.snapshot import PastMode
+from retroopt._terms.distillation import Distillation
+from retroopt._terms.task import Activation
+from retroopt._wrappers.presets import Preset, source_for
 
 DECAY_A_VISIT = 0.5
 
 
-class DistillWrapper(PastWrapper):
+class DistillWrapper(Preset):
     """Train any optimizer with a pull toward the model's own past.
 
     The term is :func:`distillation_loss`. The teacher is a moving average of the weights, as in
@@ -39,7 +38,6 @@ class DistillWrapper(PastWrapper):
         process_group: The ranks that share the memory. By default, all.
 
     Example:
-        >>> import torch
         >>> import torch.nn.functional as F
         >>> model = torch.nn.Linear(4, 3)
         >>> x, y, i = torch.randn(8, 4), torch.randint(3, (8,)), torch.arange(8)
@@ -51,13 +49,10 @@ class DistillWrapper(PastWrapper):
         True
     """
 
-    temperature = Setting[float](adjustable=True)
-    tolerance = Setting[float | None](adjustable=True)
-    agreement = Setting[float](adjustable=True)
-    decay = Setting[float | None]()
-
-    _method = "distillation"
-    _needs_target = False
+    temperature: float
+    tolerance: float | None
+    agreement: float
+    decay: float | None
 
     def __init__(
         self,
@@ -79,29 +74,7 @@ class DistillWrapper(PastWrapper):
     ) -> None:
         if decay is None and memory is not None:
             decay = DECAY_A_VISIT
-        settings = {
-            "weight": weight,
-            "temperature": temperature,
-            "tolerance": tolerance,
-            "agreement": agreement,
-            "period": 1,
-            "decay": decay,
-            "warmup": warmup,
-            "activation": activation,
-            "memory": memory,
-            "past_mode": past_mode,
-        }
-        super().__init__(
-            optimizer,
-            model,
-            settings,
-            compile=compile,
-            memory_device=memory_device,
-            process_group=process_group,
-        )
-
-    def _build_term(self) -> Term:
-        return distillation(self.temperature, self.tolerance, self.agreement)
-
-    def _review_task(self, task: Task) -> None:
-        check_agreement(self.agreement, task.activation)
+        settings = {"temperature": temperature, "tolerance": tolerance, "agreement": agreement}
+        term = Distillation(weight=weight, activation=activation, **settings)
+        source = source_for(memory, 1, decay, past_mode, compile, memory_device, process_group)
+        super().__init__(optimizer, model, term, source, warmup)

@@ -1,45 +1,31 @@
 """The ``torch.optim.Optimizer`` contract, kept on behalf of another optimizer."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 from torch.optim import Optimizer
 
+from retroopt._torch_internals import OPTIMIZER_HOOKS
+
 Step = TypeVar("Step", bound=Callable[..., Any])
 
-_HOOKS = tuple(
-    f"_optimizer_{event}_{moment}_hooks"
-    for event in ("step", "state_dict", "load_state_dict")
-    for moment in ("pre", "post")
-)
-# These skip steps where nobody outside can see it, and the clock would count those.
+# These trainers save the optimizer inside their proxy, so the past would be lost.
 _TRAINER_PROXIES = {
     "AcceleratedOptimizer": "Wrap first, and pass the wrapper to accelerator.prepare()",
     "LightningOptimizer": "Wrap in configure_optimizers()",
 }
 
 
-def _of_base(name: str) -> Any:
-    # Looked up at each use, because load_state_dict replaces these objects.
-    return property(
-        lambda self: getattr(self.base, name),
-        lambda self, value: setattr(self.base, name, value),
-        doc=f"The wrapped optimizer's ``{name}``.",
-    )
-
-
 class OptimizerProxy(Optimizer):
-    """An optimizer whose groups and state are another's.
+    """An optimizer whose groups, state and other public attributes are those of ``base``.
 
-    Other attributes are not passed on. A fused optimizer's promise to unscale gradients itself, for
+    Private ones are not passed on. A fused optimizer's promise to unscale gradients itself, for
     one, would be believed by ``GradScaler`` and never kept.
     """
 
-    param_groups = _of_base("param_groups")
-    state = _of_base("state")
-    defaults = _of_base("defaults")
+    base: Optimizer
 
     def __init__(self, optimizer: Optimizer) -> None:
         # Optimizer.__init__ would make a second set of groups, and fire global hooks twice.
@@ -51,10 +37,23 @@ class OptimizerProxy(Optimizer):
         for kind in type(optimizer).__mro__:
             if remedy := _TRAINER_PROXIES.get(kind.__name__):
                 raise TypeError(f"optimizer is a trainer's {kind.__name__}. {remedy}.")
-        self.__setstate__({"base": optimizer})
+        OptimizerProxy.__setstate__(self, {"base": optimizer})
 
-    base: Optimizer
-    """The wrapped optimizer."""
+    def _owner_of(self, name: str) -> object:
+        """The object that holds a public attribute, other than the class's own."""
+        return self.base if hasattr(self.base, name) else None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "base" or (owner := self._owner_of(name)) is None:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(owner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name == "base" or callable(getattr(type(self), name, None))
+        if is_own or (owner := self._owner_of(name)) is None:
+            super().__setattr__(name, value)
+        else:
+            setattr(owner, name, value)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """``set_to_none`` is by default as for the wrapped optimizer."""
@@ -65,20 +64,17 @@ class OptimizerProxy(Optimizer):
 
     def train(self) -> None:
         """Passed on to optimizers that have modes, such as schedule-free ones."""
-        if hasattr(self.base, "train"):
-            self.base.train()
+        getattr(self.base, "train", lambda: None)()
 
     def eval(self) -> None:
-        """Passed on to optimizers that have modes, such as schedule-free ones."""
-        if hasattr(self.base, "eval"):
-            self.base.eval()
+        getattr(self.base, "eval", lambda: None)()
 
     def state_dict(self) -> dict[str, Any]:
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
-            pre_hook(self)
+        for hook in _hooks(self, "state_dict", "pre"):
+            hook(self)
         state = self._save()
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            state = post_hook(self, state) or state
+        for hook in _hooks(self, "state_dict", "post"):
+            state = hook(self, state) or state
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -87,11 +83,11 @@ class OptimizerProxy(Optimizer):
                 f"state_dict must be a dict from state_dict(), got {type(state_dict).__name__}."
             )
         state = state_dict.copy()
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state = pre_hook(self, state) or state
+        for hook in _hooks(self, "load_state_dict", "pre"):
+            state = hook(self, state) or state
         self._load(state)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        for hook in _hooks(self, "load_state_dict", "post"):
+            hook(self)
 
     def _save(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -101,10 +97,10 @@ class OptimizerProxy(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # As in torch, a copy has no hooks. A scheduler's patch would step the original.
-        return {k: v for k, v in vars(self).items() if k != "step" and k not in _HOOKS}
+        return {k: v for k, v in vars(self).items() if k not in ("step", *OPTIMIZER_HOOKS.values())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: OrderedDict() for name in _HOOKS} | state)
+        vars(self).update({name: OrderedDict() for name in OPTIMIZER_HOOKS.values()} | state)
 
 
 def with_step_hooks(step: Step) -> Step:
@@ -112,12 +108,15 @@ def with_step_hooks(step: Step) -> Step:
 
     @wraps(step)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        self = args[0]
-        for pre_hook in self._optimizer_step_pre_hooks.values():
-            args, kwargs = pre_hook(self, args, kwargs) or (args, kwargs)
+        for hook in _hooks(args[0], "step", "pre"):
+            args, kwargs = hook(args[0], args, kwargs) or (args, kwargs)
         result = step(*args, **kwargs)
-        for post_hook in self._optimizer_step_post_hooks.values():
-            post_hook(self, args, kwargs)
+        for hook in _hooks(args[0], "step", "post"):
+            hook(args[0], args, kwargs)
         return result
 
     return cast(Step, hooked)
+
+
+def _hooks(optimizer: Optimizer, event: str, moment: str) -> Iterable[Callable[..., Any]]:
+    return cast(Iterable[Any], getattr(optimizer, OPTIMIZER_HOOKS[event, moment]).values())

@@ -3,17 +3,18 @@
 import inspect
 import warnings
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from retroopt._terms.evaluate import Term
-from retroopt._terms.retrospective import Norm, retrospective
+from retroopt._sources.snapshot import PastMode
+from retroopt._sources.source import Request
+from retroopt._terms.retrospective import Norm, Retrospective
 from retroopt._terms.task import Activation
-from retroopt._wrappers.core import PastMode, PastWrapper
-from retroopt._wrappers.settings import Setting, no_effect
+from retroopt._wrappers.presets import Preset, no_effect, source_for
 
 SAFE_PERIOD = 50
 
@@ -22,7 +23,7 @@ class ShortPeriodWarning(UserWarning):
     """The past is so recent that pushing away from it can destroy training."""
 
 
-class RetroWrapper(PastWrapper):
+class RetroWrapper(Preset):
     """Train any optimizer with the retrospective loss (Jandial et al., KDD 2020).
 
     The term, :func:`retrospective_loss`, pushes the output toward the target and away from what a
@@ -32,7 +33,8 @@ class RetroWrapper(PastWrapper):
         optimizer: The optimizer to wrap.
         model: The module that it trains.
         kappa: The strength of the push away from the past.
-        norm: ``"l1"``, or ``"l2"`` for the squared distance.
+        norm: ``"l1"``, or ``"l2"`` for the squared distance. By default the paper's L1 under
+            softmax, and the squared distance elsewhere, where L1 would move the predicted mean.
         weight: Multiplies the term. 1 is the paper's Eq. 1, which often diverges.
         period: Steps between snapshots. None leaves them to :meth:`snapshot`.
         warmup: Steps before the term comes on.
@@ -44,7 +46,6 @@ class RetroWrapper(PastWrapper):
         process_group: The ranks that share the memory. By default, all.
 
     Example:
-        >>> import torch
         >>> import torch.nn.functional as F
         >>> model = torch.nn.Linear(4, 3)
         >>> x, y = torch.randn(8, 4), torch.randint(3, (8,))
@@ -54,12 +55,8 @@ class RetroWrapper(PastWrapper):
         True
     """
 
-    kappa = Setting[float](adjustable=True)
-    norm = Setting[Norm]()
-    period = Setting[int | None]()
-
-    _method = "retrospective"
-    _needs_target = True
+    kappa: float
+    norm: Norm | None
 
     def __init__(
         self,
@@ -67,7 +64,7 @@ class RetroWrapper(PastWrapper):
         model: nn.Module,
         *,
         kappa: float = 2.0,
-        norm: Norm = "l1",
+        norm: Norm | None = None,
         weight: float = 0.1,
         period: int | None = SAFE_PERIOD,
         warmup: int = 0,
@@ -78,44 +75,33 @@ class RetroWrapper(PastWrapper):
         memory_device: torch.device | str | None = None,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        settings = {
-            "kappa": kappa,
-            "norm": norm,
-            "weight": weight,
-            "period": period,
-            "decay": 0.0,
-            "warmup": warmup,
-            "activation": activation,
-            "memory": memory,
-            "past_mode": past_mode,
-        }
-        super().__init__(
-            optimizer,
-            model,
-            settings,
-            compile=compile,
-            memory_device=memory_device,
-            process_group=process_group,
-        )
         if memory is not None and period not in (SAFE_PERIOD, None):
             raise no_effect("period", period, with_memory=True)
-        self._review_settings()
+        term = Retrospective(weight=weight, activation=activation, kappa=kappa, norm=norm)
+        source = source_for(memory, period, 0.0, past_mode, compile, memory_device, process_group)
+        super().__init__(optimizer, model, term, source, warmup)
+        self._check_period()
 
-    def _build_term(self) -> Term:
-        return retrospective(self.kappa, self.norm)
+    @property
+    def period(self) -> int | None:
+        return cast(int | None, self._source.settings.get("period", SAFE_PERIOD))
 
-    def _uses_past(self) -> bool:
-        return self.kappa > 0 or self.memory is not None
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("kappa", "weight"):
+            self._check_period()
 
-    def _review_settings(self) -> None:
-        if self.period is not None:
-            self._warn_if_recent(self.period, f"period={self.period}", "a longer period")
-
-    def _review_first_batch(self, output: Tensor) -> None:
-        if self.memory is not None:
+    def _read(self, output: Any, *arguments: Any) -> tuple[Request, Tensor]:
+        read = super()._read(output, *arguments)
+        if self._clock.asked_for is None and self.memory is not None:
             steps = -(-self.memory // max(len(output), 1))
             cause = f"memory={self.memory} with batches of {len(output)}"
             self._warn_if_recent(steps, cause, "the snapshot, DistillWrapper")
+        return read
+
+    def _check_period(self) -> None:
+        if self.period is not None:
+            self._warn_if_recent(self.period, f"period={self.period}", "a longer period")
 
     def _warn_if_recent(self, steps: int, cause: str, remedy: str) -> None:
         if steps < SAFE_PERIOD and self.kappa > 0 and self.weight > 0:

@@ -7,8 +7,8 @@ from torch import nn
 
 from retroopt import graph_smoothness_loss
 from tests import helpers as h
+from tests.graph.test_smoothness import value_and_gradient
 from tests.setups.test_loops import PRECISIONS, scaled_training
-from tests.terms.test_smoothness import value_and_gradient
 from tests.wrappers.test_checkpoints import through_a_file
 from tests.wrappers.test_compile import Residual, follows_the_uncompiled_wrapper, images
 from tests.wrappers.test_past_pass import X, aged, assert_past

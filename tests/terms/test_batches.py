@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from retroopt import distillation_loss, retrospective_loss
-from retroopt._terms import closed_form, evaluate
 
 pytestmark = pytest.mark.parametrize("term", [retrospective_loss, distillation_loss])
 longs = torch.tensor
@@ -108,12 +107,10 @@ def test_the_past_is_never_broadcast(term):
         term(output, past[:1], labels)
 
 
-@pytest.fixture(params=["closed form", "chunks", "plain"])
+@pytest.fixture(params=["chunks", "plain"])
 def path(request, monkeypatch):
-    if request.param != "closed form":
-        monkeypatch.setattr(closed_form, "MAX_ELEMENTS", 0)
     if request.param == "chunks":
-        monkeypatch.setattr(evaluate, "CHUNK_ELEMENTS", 10)
+        monkeypatch.setattr("retroopt._terms.term.CHUNK_ELEMENTS", 10)
 
 
 def test_every_path_has_the_same_value_and_true_derivatives(term, path, monkeypatch):

@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 from retroopt import RetroWrapper, _checks, retrospective_loss
-from retroopt._past import memory
-from retroopt._terms import closed_form
 from tests import helpers as h
 
 OPTIMIZERS = {
@@ -61,9 +59,7 @@ def test_follows_algorithm_1(kind, form, data):
 
 @h.each_kind
 def test_so_does_the_code_that_a_gpu_runs(kind, monkeypatch):
-    monkeypatch.setattr(closed_form, "MAX_ELEMENTS", 0)
-    monkeypatch.setattr(memory, "_quick", lambda tensor: tensor)
-    monkeypatch.setattr(memory, "_is_distinct_and_finite", lambda *_: False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(_checks, "value_range", lambda *_, may_sync: None)
     model, batches = h.make_model(), h.make_batches(9)
     opt, literal = h.wrap(kind, model), h.reference(kind, model)
@@ -115,7 +111,7 @@ def test_a_trajectory_worked_out_by_hand():
     # is -3 + 2 * sign(past - w): -3 while past == w, then -5. Step 2 stores w = 3, and step 4, 13.
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
-    opt = RetroWrapper(optim.SGD(model.parameters(), 1), model, weight=1, period=2)
+    opt = RetroWrapper(optim.SGD(model.parameters(), 1), model, norm="l1", weight=1, period=2)
     x, y, seen = torch.ones(1), torch.tensor([10.0]), []
     for _ in range(4):
         opt.step(
@@ -181,7 +177,7 @@ def test_the_term_ignores_what_the_criterion_ignores(criterion):
 def test_the_zero_of_warm_up_acts_like_any_term(kind):
     model, [(index, x, y)] = h.make_model(), h.make_batches(1)
     opt, output = h.wrap(kind, model), model(x)
-    term = opt.loss(output, y, lambda net: net(x), reduction="none", **h.index_for(opt, index))
+    term = opt.loss(output, y, lambda net: net(x), reduction="none", index=index)
     assert torch.equal(term, torch.zeros(8).double())
     term.sum().backward()
     term += 1

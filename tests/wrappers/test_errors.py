@@ -82,7 +82,6 @@ def test_optimizer_and_model_must_belong_together():
         ("retro", {"criterion": nn.CrossEntropyLoss(reduction="none")}, "one number"),
         ("retro", {"reduction": "none"}, "no scalar"),
         ("retro", {"kappa": 1}, "Unknown options"),
-        ("retro", {"index": torch.arange(8)}, "index has no effect"),
         ("retro-memory", {"index": None}, "index is needed"),
         ("distill-memory", {"index": torch.arange(7)}, "one index for each row"),
         ("distill-memory", {"index": torch.arange(8) - 1}, "index holds -1"),
@@ -96,7 +95,7 @@ def test_a_bad_first_step_fails_in_warm_up_and_leaves_no_trace(kind, change, mes
     index, x, y = batches[0]
     arguments = {"closure": lambda net: net(x), "target": y, "criterion": F.cross_entropy}
     with pytest.raises(ERRORS, match=message):
-        opt.step(**arguments | h.index_for(opt, index) | change)
+        opt.step(**arguments | {"index": index} | change)
     h.assert_same(model, literal.model, 0)
     assert (opt.steps, opt.state) == (0, {})
     h.assert_same(h.train(opt, model, batches), h.train_reference(literal, batches))
@@ -118,7 +117,7 @@ def test_a_forward_closure_without_a_target():
 @pytest.mark.parametrize("with_closure", [False, True])
 def test_a_step_without_the_term_shows_the_missing_line(kind, with_closure):
     model, [batch] = h.make_model(), h.make_batches(1)
-    opt, before = h.wrap(kind, model), copy.deepcopy(model)
+    opt, before = h.wrap(kind, model, warmup=0), copy.deepcopy(model)
     with torch.no_grad():
         h.total_loss(opt, model, batch)
 

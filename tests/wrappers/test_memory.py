@@ -48,18 +48,6 @@ def test_an_unseen_sample_adds_nothing(kind):
     assert not torch.autograd.grad(term, model[0].weight)[0].any()
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_masked_logits_are_warned_of_and_add_zero(reduction):
-    opt, masked = (
-        h.wrap("distill-memory", h.make_model(), warmup=0),
-        torch.tensor([[1, -torch.inf]]),
-    )
-    with pytest.warns(UserWarning, match="holds -inf"):
-        term = opt.loss(masked.requires_grad_(), torch.tensor([0]), index=[0], reduction=reduction)
-    assert term == 0
-    assert not torch.autograd.grad(term.sum(), masked)[0].any()
-
-
 def test_duplicates_are_averaged_over_the_whole_step_and_read_only_after_it():
     probe = Probe()
     probe.show([0, 0, 1], [1.0, 2.0, 5.0]).backward()

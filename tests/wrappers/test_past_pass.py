@@ -286,20 +286,6 @@ def test_a_mutable_cache():
     assert_past(opt, then, lambda net: net(X, SimpleNamespace(keys=[])))
 
 
-def test_whatever_else_the_closure_calls_runs_twice():
-    _, opt, _ = aged(small)
-    discriminator, log = nn.BatchNorm1d(3), []
-    trainer = SimpleNamespace(best=discriminator.state_dict(), seen=torch.zeros(()))
-
-    def closure(generator):
-        trainer.seen += 1
-        discriminator.running_mean += 1
-        log.append(discriminator(generator(X)))
-
-    opt.past(closure)
-    assert discriminator.num_batches_tracked == trainer.seen == len(log) == 1
-
-
 def test_a_container_shared_with_a_hook_carries_the_pasts_values():
     def extractor():
         model = Custom(lambda self, x: (self.layer(x), self.features["layer"])[1])
@@ -375,18 +361,17 @@ def test_a_lazy_module_must_run_live_first():
     assert (model(X).shape, model.in_features) == ((8, 3), 5)
 
 
-def test_forward_hooks_fire_in_both_passes_and_may_ask_for_gradients():
+def test_forward_hooks_fire_in_both_passes_and_may_ask_for_gradients(capsys):
     def hook(module, inputs, output):
         output.retain_grad()
         output.register_hook(lambda gradient: None).remove()
-        outputs.append(output)
+        print(output.requires_grad)
 
     model, opt, _ = aged(small)
-    outputs = []
     model[0].register_forward_hook(hook)
     for _ in range(2):
         opt.step(lambda net: net(X), target=torch.zeros(8).long(), criterion=F.cross_entropy)
-    assert [output.requires_grad for output in outputs] == [True, False] * 2
+    assert capsys.readouterr().out.split() == ["True", "False"] * 2
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")

@@ -101,7 +101,7 @@ class Training(RuleBasedStateMachine):
             h.total_loss(self.opt, self.model, (index, x, y)).backward()
             return 1 / 0
 
-        whole = {"target": y, "criterion": F.cross_entropy} | h.index_for(self.opt, index)
+        whole = {"target": y, "criterion": F.cross_entropy, "index": index}
         closure, options = (backward, {}) if where == "after backward" else (forward, whole)
         with pytest.raises(ZeroDivisionError):
             self.opt.step(closure, **options)

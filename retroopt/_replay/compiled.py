@@ -15,21 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from retroopt._past.sandbox import ForwardClosure
+from retroopt import _torch_internals as internals
+from retroopt._replay.replay import ForwardClosure
 
 _serial = itertools.count()
 
 
-class CompiledCall:
+def compiled_call() -> Callable[[ForwardClosure, nn.Module], Any]:
     """``closure(net)``, compiled. Where compiling fails, it warns once and runs as written."""
-
-    def __init__(self) -> None:
-        # torch caches, and limits recompiling, by code object. Each wrapper gets its own.
-        code = _call.__code__.replace(co_name=f"past_pass_{next(_serial)}")
-        self._call = torch.compile(FunctionType(code, globals()), backend=_backend)
-
-    def __call__(self, closure: ForwardClosure, net: nn.Module) -> Any:
-        return self._call(closure, net)
+    # torch caches, and limits recompiling, by code object. Each wrapper gets its own.
+    code = _call.__code__.replace(co_name=f"past_pass_{next(_serial)}")
+    return torch.compile(FunctionType(code, globals()), backend=_backend)
 
 
 def _call(closure: ForwardClosure, net: nn.Module) -> Any:
@@ -37,14 +33,13 @@ def _call(closure: ForwardClosure, net: nn.Module) -> Any:
 
 
 def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    inductor: Callable[..., Callable[..., Any]] = torch._dynamo.lookup_backend("inductor")
     # The fused graph is channels-last, which a model's own `.view` may refuse.
     for candidate in filter(None, (_with_fused_convolutions(graph), graph)):
         try:
-            return inductor(candidate, inputs)
-        except torch._dynamo.exc.RestartAnalysis:
-            raise
+            return internals.inductor(candidate, inputs)
         except Exception as error:
+            if internals.restarts_compiling(error):
+                raise
             failure = str(error)
     warnings.warn(f"compile=True failed, so the past pass runs uncompiled: {failure}", stacklevel=1)
     return graph.forward
@@ -126,11 +121,5 @@ def _convolution(
         scale = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
         weight = weight * scale[:, None, None, None]
         bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
-    result: Tensor = torch.ops.mkldnn._convolution_pointwise(
-        x.contiguous(memory_format=torch.channels_last),
-        weight.contiguous(memory_format=torch.channels_last),
-        bias,
-        *(padding, stride, dilation, groups),
-        *("none", [], ""),
-    )
-    return result
+    x, weight = (t.contiguous(memory_format=torch.channels_last) for t in (x, weight))
+    return internals.fusable_convolution(x, weight, bias, padding, stride, dilation, groups)

@@ -9,7 +9,7 @@ from sklearn.svm import SVC
 from torch import Tensor, nn
 
 from retroopt import _checks
-from retroopt._terms.graph import as_points
+from retroopt._graph.similarity import as_points
 
 Kind = Literal["1-nn", "10-nn", "svc"]
 Samples = Tensor | Iterable[Any]

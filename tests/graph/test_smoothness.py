@@ -17,7 +17,7 @@ from retroopt import (
     graph_smoothness_loss,
     similarity_graph,
 )
-from retroopt._terms import pair_sums
+from retroopt._graph import pair_sums
 from tests.helpers import assert_same, make_batches, make_model, reference, sgd, total_loss, wrap
 
 options = st.fixed_dictionaries(

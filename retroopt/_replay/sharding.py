@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from retroopt import _torch_internals as internals
+
 
 def is_sharded(tensor: Tensor) -> bool:
     return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
@@ -27,7 +29,7 @@ def sharded_modules(modules: Sequence[nn.Module]) -> list[Any]:
     managed = {id(child) for module in sharded for child in module.modules()}
     for module in modules:
         for parameter in module.parameters(recurse=False):
-            if hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
+            if internals.is_fsdp1(parameter):
                 raise _refusal("FSDP1 (FullyShardedDataParallel)", "Use FSDP2 (fully_shard)")
             if hasattr(parameter, "ds_id"):
                 raise _refusal("DeepSpeed ZeRO-3", "Use FSDP2 (fully_shard)")
@@ -46,7 +48,7 @@ def reshard(modules: Iterable[Any]) -> None:
 
 
 @contextmanager
-def shards_swapped(modules: Sequence[Any], pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
+def swapped(modules: Sequence[Any], pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Hold the past values in the live shards. ``pairs`` are (live, past)."""
 
     def swap() -> None:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from retroopt import _checks
-from retroopt._terms.evaluate import working_dtype
 
 _SEARCH_ELEMENTS = 1 << 22
 
@@ -53,7 +52,7 @@ def as_points(embeddings: Tensor, normalize: bool) -> tuple[Tensor, Tensor | Non
             f"embeddings must have shape (samples, dimensions), got {tuple(embeddings.shape)}. "
             "Use embeddings.reshape(len(embeddings), -1)."
         )
-    points = embeddings.to(working_dtype(embeddings))
+    points = embeddings.to(_checks.working_dtype(embeddings))
     if not normalize:
         return points, None
     lengths = torch.linalg.vector_norm(points, dim=1, keepdim=True).clamp(min=1e-12)

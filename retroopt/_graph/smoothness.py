@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from retroopt import _checks
+from retroopt import _torch_internals as internals
 from retroopt._distributed import from_all_ranks
-from retroopt._eager import never_compiled
-from retroopt._terms import pair_sums
-from retroopt._terms.graph import as_points, nearest_pairs
+from retroopt._graph import pair_sums
+from retroopt._graph.similarity import as_points, nearest_pairs
 
 _REDUCTIONS = ("mean", "sum")
 _FIRST_ORDER_ONLY = (
@@ -22,7 +22,7 @@ _FIRST_ORDER_ONLY = (
 )
 
 
-@never_compiled
+@internals.never_compiled
 def graph_smoothness_loss(
     embeddings: Tensor,
     labels: Tensor,
@@ -60,7 +60,7 @@ def graph_smoothness_loss(
     neighbors = _checks.count_or_none("neighbors", neighbors)
     _checks.one_of("reduction", reduction, _REDUCTIONS)
     _checks.float_tensor("embeddings", embeddings)
-    if torch._C._are_functorch_transforms_active() or unpack_dual(embeddings).tangent is not None:
+    if internals.in_func_transform() or unpack_dual(embeddings).tangent is not None:
         raise RuntimeError(_FIRST_ORDER_ONLY)
     units, lengths = as_points(embeddings.detach(), normalize)
     labels = _checks.class_labels(labels, units.shape[0]).to(units.device)

@@ -1,0 +1,1 @@
+"""The graph smoothness loss, its graph and its classifier."""

@@ -1,1 +1,0 @@
-"""The two sources of the past: a snapshot of the weights, and a memory of the outputs."""

@@ -1,0 +1,1 @@
+"""Run a closure on other weights, and leave no trace."""

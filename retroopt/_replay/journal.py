@@ -1,0 +1,122 @@
+"""Let a pass write wherever it likes, and undo it all afterwards."""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+from operator import is_
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parallel import DistributedDataParallel
+
+from retroopt import _torch_internals as internals
+from retroopt._replay import randomness
+from retroopt._replay.crawl import ATOMS, BREADTH, Variables, reachable
+
+_CONTAINERS = frozenset({list, dict, set, deque, OrderedDict, defaultdict, Variables})
+_HOOKS = (internals.PRE_HOOKS, internals.POST_HOOKS)
+_LONG = 4096  # A longer container is a log or a vocabulary, and only has its length put back.
+_set_attribute = object.__setattr__  # Module.__setattr__ is slow, and not needed for __dict__.
+
+
+class Journal(ExitStack):
+    """Each module gets a copy of its ``__dict__``, so what the pass assigns is thrown away.
+
+    A container may be shared with a hook or another module, so it stays in place and gets its
+    contents back. Every tensor or array on the way is replaced by ``stand_in(it)``.
+    """
+
+    def __init__(self, stand_in: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.streams: list[randomness.Stream] = []
+        self.hooks: list[object] = [h for table in internals.GLOBAL_HOOKS for h in table.values()]
+        self._stand_in = stand_in
+        self._live: dict[nn.Module, dict[str, Any]] = {}
+        self._kept: dict[int, tuple[Any, Any]] = {}
+        self.callback(self._undo)
+
+    def cover_modules(self, modules: Iterable[nn.Module], *, own: bool = False) -> None:
+        """The model's ``own`` modules also get copies of their parameter and child tables."""
+        tables = (internals.BUFFERS, *_HOOKS) + (internals.PARAMETERS, internals.CHILDREN) * own
+        attributes = []
+        for module in modules:
+            if module in self._live or isinstance(module, torch.jit.ScriptModule):
+                continue
+            live = self._live[module] = vars(module)
+            copy = live | {table: live[table].copy() for table in tables}
+            for name in live.keys() - internals.OWN_ATTRIBUTES:
+                value = live[name]
+                if not (_is_plain(value) or isinstance(value, FunctionType | MethodType | partial)):
+                    copy[name] = self._replaced(value)
+                    attributes.append(value)
+            for name, buffer in live[internals.BUFFERS].items():
+                copy[internals.BUFFERS][name] = self._replaced(buffer)
+            if live[internals.PRE_HOOKS] or live[internals.POST_HOOKS]:
+                self.hooks += [hook for table in _HOOKS for hook in live[table].values()]
+                if isinstance(module, LazyModuleMixin):
+                    copy[internals.PRE_HOOKS] = OrderedDict({-1: _refuse_lazy})
+            if isinstance(module, DistributedDataParallel):  # It would broadcast the buffers.
+                copy["forward"] = module.module.__call__
+            _set_attribute(module, "__dict__", copy)
+        if attributes:
+            # Only the module's own objects: further on may lie a trainer's, with threads at work.
+            self.cover(reachable(attributes, objects=1))
+
+    def cover(self, found: Iterable[Any]) -> None:
+        for value in found:
+            if isinstance(value, nn.Module):
+                if value not in self._live:
+                    self.cover_modules(value.modules())
+            elif type(value) in _CONTAINERS:
+                self.keep(value, whole=len(value) <= _LONG)
+            elif stream := randomness.of_generator(value):
+                self.streams.append(stream)
+
+    def keep(self, container: Any, *, whole: bool) -> None:
+        if not isinstance(self._kept.get(id(container), (None, 0))[1], int):
+            return
+        self._kept[id(container)] = container, container.copy() if whole else len(container)
+        if not isinstance(container, set):
+            keys = container if isinstance(container, dict) else range(len(container))
+            for key in list(islice(reversed(keys), BREADTH)):
+                if (value := self._replaced(container[key])) is not container[key]:
+                    container[key] = value
+        if isinstance(container, Variables):
+            container.store()
+
+    def _replaced(self, value: Any) -> Any:
+        if type(value) is tuple and not _is_plain(value):
+            members = tuple(map(self._replaced, value))
+            return value if all(map(is_, members, value)) else members
+        return value if type(value) in ATOMS else self._stand_in(value)
+
+    def _undo(self) -> None:
+        for module, live in self._live.items():
+            _set_attribute(module, "__dict__", live)
+        for container, kept in reversed(self._kept.values()):
+            if isinstance(kept, int):
+                while len(container) > kept and not isinstance(container, set):
+                    container.popitem() if isinstance(container, dict) else container.pop()
+            elif _differ(container, kept):
+                container.clear()
+                container.update(kept) if isinstance(kept, dict | set) else container.extend(kept)
+            if isinstance(container, Variables):
+                container.store()
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
+
+
+def _differ(now: Any, kept: Any) -> bool:
+    same_values = not isinstance(now, dict) or all(map(is_, now.values(), kept.values()))
+    return not (len(now) == len(kept) and same_values and all(map(is_, now, kept)))
+
+
+def _refuse_lazy(module: nn.Module, *_: object) -> None:
+    raise RuntimeError(f"{type(module).__name__} has no weights yet. Run the live model first.")

@@ -1,0 +1,167 @@
+"""Where a model keeps its tensors, worked out once and checked cheaply."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from retroopt import _torch_internals as internals
+from retroopt._replay import randomness, sharding
+from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS
+
+_traits = attrgetter("dtype", "device", "shape", "requires_grad")
+_FABRIC_CHILD = "_forward_module"
+
+
+class Layout:
+    """A model's modules and tensors, under names free of the prefixes that trainers add."""
+
+    def __init__(self, model: nn.Module) -> None:
+        named = list(_walk(model, "", set()))
+        self.modules = [module for _, module in named]
+        self.net = model if _FABRIC_CHILD in vars(model)[CHILDREN] else unwrap(model)
+        """What a closure gets. Fabric's module stays, because it sets the precision."""
+        self.holder = _Holder(self.modules, self.net)
+        self.sharded = sharding.sharded_modules(self.modules)
+        sharding.reshard(self.sharded)
+
+        self.slots: list[tuple[str, str]] = []
+        """Each place that holds a tensor: its key in the holder, and the tensor's name."""
+        self.parameters: dict[str, Tensor] = {}
+        self._buffers: dict[str, tuple[nn.Module, str]] = {}
+        self.names: set[str] = set()  # With those of tensors that do not exist yet.
+        names: dict[int, str] = {}  # Tied tensors share one.
+        for number, (prefix, module) in enumerate(named):
+            own = vars(module)
+            for attribute, tensor in (*own[PARAMETERS].items(), *own[BUFFERS].items()):
+                self.names.add(prefix + attribute)
+                if tensor is None or is_lazy(tensor) or attribute in own[internals.NON_PERSISTENT]:
+                    continue
+                name = names.setdefault(id(tensor), prefix + attribute)
+                self.slots.append((f"{number}.{attribute}", name))
+                if attribute in own[PARAMETERS]:
+                    self.parameters[name] = tensor
+                else:
+                    self._buffers[name] = module, attribute
+        self.frozen = {name: p for name, p in self.parameters.items() if not p.requires_grad}
+        self.trainable_ids = {id(p) for p in self.parameters.values() if p.requires_grad}
+        devices = {torch.device("cpu"), *(p.device for p in self.parameters.values())}
+        self.streams = set(map(randomness.of_device, devices))
+        self._signature = self._sign()
+        _refuse_subclasses({n: t for n, t in self.tensors().items() if n not in self.frozen})
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The persistent buffers, looked up anew because a forward pass may replace them."""
+        return {name: vars(owner)[BUFFERS][key] for name, (owner, key) in self._buffers.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.parameters | self.buffers()
+
+    def is_current(self) -> bool:
+        """False once the model was moved, cast, resized, unfrozen, renamed or given other parts."""
+        sharding.reshard(self.sharded)
+        return self._sign() == self._signature  # A copy has none, since its ids are others.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_signature": None, "streams": set(), "trainable_ids": set()}
+
+    def _sign(self) -> list[object]:
+        signature: list[object] = []
+        for own in map(vars, self.modules):
+            signature += own[CHILDREN].items()
+            for name, tensor in own[PARAMETERS].items():
+                if tensor is not None:
+                    signature += (name, id(tensor), is_lazy(tensor) or _traits(tensor))
+            for name, tensor in own[BUFFERS].items():
+                if tensor is not None:
+                    signature += (name, is_lazy(tensor) or _traits(tensor))
+        return signature
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The user's own module, from inside DDP, DataParallel, Fabric, compiling and checkpointing."""
+    while (inner := _wrapped(module)) is not None:
+        module = inner
+    return module
+
+
+def outermost(model: nn.Module) -> nn.Module:
+    """The module that a live pass must go through, to sync gradients and to set the precision."""
+    owner = [model, *_owners(model, DistributedDataParallel)][-1]
+    if unwrap(owner) is not unwrap(model):
+        raise ValueError(
+            f"model is only a part of a {type(owner).__name__}, which step() would go around. Give "
+            "the wrapper the whole model, or add opt.loss(...) in a loop of your own."
+        )
+    return owner
+
+
+def with_precision(model: nn.Module) -> nn.Module:
+    """Fabric's module around ``model``, if there is one."""
+    return next((x for x in _owners(model) if unwrap(x) is unwrap(model)), model)
+
+
+def _owners(model: nn.Module, *parallel: type) -> list[nn.Module]:
+    """From the inside out. A module does not know who holds it, but the garbage collector does."""
+    kinds = [*parallel] if dist.is_available() and dist.is_initialized() else []
+    for package in ("lightning.fabric", "lightning_fabric"):
+        if wrappers := sys.modules.get(f"{package}.wrappers"):
+            kinds.append(vars(wrappers)["_FabricModule"])
+    wanted = tuple(kinds)
+    found = [x for x in gc.get_objects() if issubclass(type(x), wanted)] if wanted else []
+    found = [x for x in found if CHILDREN in vars(x) and x is not model and model in x.modules()]
+    return sorted(found, key=lambda owner: len(list(owner.modules())))
+
+
+class _Holder(nn.Module):
+    """Every module as a direct child, so that ``functional_call`` finds each slot in one hop."""
+
+    def __init__(self, modules: list[nn.Module], net: nn.Module) -> None:
+        super().__init__()
+        vars(self)[CHILDREN].update((str(i), module) for i, module in enumerate(modules))
+        vars(self)["net"] = net
+
+    def __call__(self, closure: Callable[..., Any]) -> Any:
+        return closure(self.net)
+
+
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
+    names = (internals.COMPILED_CHILD, internals.CHECKPOINTED_CHILD, _FABRIC_CHILD)
+    children = vars(module)[CHILDREN]
+    return next((children[n] for n in (("module",) if parallel else names) if n in children), None)
+
+
+def _walk(module: nn.Module, prefix: str, visited: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    # Each module once: functional_call cannot put back a slot that it was given twice.
+    if id(module) in visited:
+        return
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(
+            f"model.{prefix}".rstrip(".") + " is a TorchScript module, whose weights and mode "
+            "cannot be swapped. Pass the original module (torch.compile works), or use memory=."
+        )
+    visited.add(id(module))
+    yield prefix, module
+    inner = _wrapped(module)
+    for name, child in vars(module)[CHILDREN].items():
+        if child is not None:
+            yield from _walk(child, prefix if child is inner else f"{prefix}{name}.", visited)
+
+
+def _refuse_subclasses(tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        kind = type(tensor)
+        own_storage = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if own_storage and kind.__name__ not in ("DTensor", "FakeTensor"):
+            raise TypeError(
+                f"model.{name} is a {kind.__name__}, which a snapshot cannot copy or average. "
+                "Freeze it, or use memory=."
+            )

@@ -1,0 +1,74 @@
+"""The outputs that wait for a real step before they enter the memory.
+
+Nothing tells an optimizer that a batch was discarded, or a step skipped for overflow. So outputs
+share the fate of their gradients: when those are cleared without a step, the outputs go too.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from retroopt import _torch_internals as internals
+from retroopt._replay import sharding
+
+
+@dataclass(eq=False)
+class _Batch:
+    write: Any
+    backpropagated: bool = False
+
+
+class PendingWrites:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._batches: list[_Batch] = []
+        self._witness: tuple[Tensor, object] | None = None
+        """A parameter, and its gradient's stamp as the last backward pass left it."""
+
+    def add(self, write: Any, term: Tensor, on_backward: Callable[[], object]) -> None:
+        batch = _Batch(write)
+        self._batches.append(batch)
+
+        def hook(_: object) -> None:
+            if self._witness is not None and _was_cleared(*self._witness):
+                self._batches = [other for other in self._batches if not other.backpropagated]
+            batch.backpropagated, self._witness = True, None
+            internals.at_end_of_backward(self._pick_witness)
+            on_backward()
+
+        if term.grad_fn is not None:
+            term.grad_fn.register_prehook(hook)
+
+    def abandon(self) -> None:
+        self._batches = [batch for batch in self._batches if batch.backpropagated]
+
+    def take(self) -> list[Any]:
+        """The writes of this step."""
+        batches = [batch for batch in self._batches if batch.backpropagated] or self._batches
+        self._batches, self._witness = [], None
+        return [batch.write for batch in batches]
+
+    def _pick_witness(self) -> None:
+        weights = [p for group in self._optimizer.param_groups for p in group["params"]]
+        witness = next((p for p in reversed(weights) if p.grad is not None), weights[-1])
+        # FSDP accumulates out of sight and out of reach, and leaves the shards without gradients.
+        if witness.grad is not None or not sharding.is_sharded(witness):
+            self._witness = witness, _stamp(witness)
+
+
+def _stamp(parameter: Tensor) -> object:
+    """It changes when the gradient is written, and reads no value from a device."""
+    if (gradient := parameter.grad) is None:
+        return None
+    values = gradient.is_cpu and bool(sharding.local(gradient).any())  # .data counts no version.
+    return id(gradient), internals.version(gradient), values
+
+
+def _was_cleared(parameter: Tensor, stamp: object) -> bool:
+    if getattr(parameter, "summed_grad", None) is not None:  # Opacus accumulates there.
+        return False
+    gradient = parameter.grad
+    return gradient is None or (_stamp(parameter) != stamp and not sharding.local(gradient).any())

@@ -1,0 +1,99 @@
+"""Tell which prediction each row of an output is. A memory must never mix two of them."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retroopt import _checks
+from retroopt import _torch_internals as internals
+from retroopt._sources.source import Request
+
+_MIXED = (
+    "These targets are mixed, as by mixup or CutMix, so an index does not always mean the same "
+    "prediction. Use the snapshot: leave memory= out and pass a closure."
+)
+
+
+def checked_index(index: Any, samples: int, size: int, *, may_sync: bool) -> Tensor:
+    if index is None:
+        raise TypeError(
+            "index is needed with memory=. Pass each sample's position in the data set, as in "
+            "opt.loss(out, y, index=i); retroopt.WithIndex(dataset) yields it."
+        )
+    tensor: Tensor = index if isinstance(index, Tensor) else torch.as_tensor(index)
+    if tensor.shape != (samples,):
+        raise ValueError(
+            f"index has shape {tuple(tensor.shape)}, but output has {samples} rows. Pass one "
+            "index for each row."
+        )
+    if samples and not _checks.holds_integers(tensor):
+        raise TypeError(
+            f"index must hold integers, got {tensor.dtype}. For a mask, pass mask.nonzero()[:, 0]."
+        )
+    found = _checks.value_range(tensor, may_sync=may_sync)
+    if found is not None and (found[0] < 0 or found[1] >= size):
+        raise ValueError(
+            f"index holds {found[0] if found[0] < 0 else found[1]}, outside the range 0 to "
+            f"{size - 1}. Build the wrapper with memory=len(dataset)."
+        )
+    if found is None and not tensor.is_meta:  # Fails on the device; indexing would wrap around.
+        internals.assert_on_device((tensor >= 0).all(), "index must not be negative")
+    return tensor.long()
+
+
+def refuse_mixed_targets(request: Request, *, may_sync: bool) -> None:
+    """Labels mixed in shares of ``s`` and ``1 - s`` hold those two levels, beside off and on."""
+    target, soft = request.task.target, request.task.activation != "identity"
+    if target is None or not (soft and target.is_floating_point() and target.numel()):
+        return
+    if target.is_meta or not (may_sync or target.is_cpu):
+        return
+    off, *levels = target.double().round(decimals=5).unique()[:5].tolist()
+    softmax = request.task.activation == "softmax"
+    on = 1 - off * (target.shape[1] - 1 if softmax else 1)
+    shares = [(level - off) / (on - off) for level in levels if abs(level - on) > 1e-3]
+    votes = len(shares) == 2 and abs(shares[0] - 1 / 3) < 1e-2  # Of three people.
+    if len(shares) == 2 and abs(sum(shares) - 1) < 1e-3 and not votes:
+        raise ValueError(_MIXED)
+
+
+class Heads:
+    """Numbers the calls that one forward pass makes for the same samples."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Tensor, Tensor | None, weakref.ref[Tensor]]] = []
+        self._training = True
+
+    def reset(self) -> None:
+        self._calls = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Heads, ()
+
+    def number(self, request: Request, index: Tensor) -> int:
+        calls = self._calls if request.trains == self._training else []
+        same = [call for call in calls if _same(call[0], index)]
+        if request.trains:
+            for number, (_, target, output) in enumerate(same):
+                if output() is request.output:
+                    if not _same(target, request.task.target):
+                        raise ValueError(_MIXED)
+                    return number
+            # An output that no longer exists belongs to a batch that was given up.
+            alive = (other for other, _, output in calls if not same and output() is not None)
+            if any(index.is_cpu and i.is_cpu and torch.isin(i, index).any() for i in alive):
+                raise ValueError(
+                    "Two calls of one forward pass share only some samples, so they cannot be "
+                    "told apart. Give each head its own rows: memory=2 * N, index=i + N."
+                )
+        call = index, request.task.target, weakref.ref(request.output)
+        self._calls, self._training = [*(same or calls[-8:]), call], request.trains
+        return len(same)
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is second or first is None or second is None:
+        return first is second
+    return not first.is_meta and first.device == second.device and torch.equal(first, second)

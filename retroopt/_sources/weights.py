@@ -1,0 +1,132 @@
+"""A copy of a model's tensors that follows the model through casts, resizing and renaming."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from retroopt import _checks
+from retroopt import _torch_internals as internals
+from retroopt._replay import sharding
+from retroopt._replay.layout import Layout, unwrap
+
+FEW_FROZEN = 1 << 22
+"""Frozen parameters can move too, as an averaged codebook does. Up to this many values are copied
+in case. More are watched by checksum, and copied once they are seen to move."""
+
+
+class SavedWeights:
+    def __init__(self, model: nn.Module, *, averaged: bool) -> None:
+        self.model, self.averaged = model, averaged
+        self.tensors: dict[str, Tensor] = {}
+        self.layout = Layout(model)
+        self._checksums: dict[str, Tensor] = {}
+
+    def follow(self) -> Layout:
+        """Bring the tensors into line with a model that may have changed."""
+        if self.layout.modules[0] is not self.model or not self.layout.is_current():
+            old, self.layout, self._checksums = self.layout, Layout(self.model), {}
+            names = {id(live): name for name, live in old.parameters.items()}
+            renamed = {
+                name: self.tensors[names[id(live)]]
+                for name, live in self.layout.parameters.items()
+                if names.get(id(live)) in self.tensors
+            }
+            self.fit(self.tensors | renamed | self._reparametrised(old))
+        return self.layout
+
+    def fit(self, past: Mapping[str, Tensor]) -> None:
+        """Start from these tensors. What they lack has no past but the present."""
+        layout, few = self.layout, self._few_frozen()
+        with torch.inference_mode(False), torch.no_grad():
+            self.tensors = {
+                name: _fitted(past.get(name), live.detach(), self._dtype(name, live))
+                for name, live in layout.tensors().items()
+                if name not in layout.frozen or name in past or name in few
+            }
+
+    @torch.no_grad()
+    def refresh(self, decay: float, held: dict[str, Tensor]) -> None:
+        """Move toward the live tensors, or toward ``held`` where it has their earlier values."""
+        layout = self.layout
+        copied: tuple[list[Tensor], list[Tensor]] = ([], [])
+        averaged: tuple[list[Tensor], list[Tensor]] = ([], [])
+        for name, now in (layout.tensors() | held).items():
+            if (past := self.tensors.get(name)) is not None:
+                blends = decay and name in layout.parameters and not _checks.holds_integers(now)
+                pasts, nows = averaged if blends else copied
+                pasts.append(sharding.local(past) if layout.sharded else past)
+                now = sharding.local(now) if layout.sharded else now
+                nows.append(now if now.dtype is past.dtype else now.to(past.dtype))
+        if copied[0]:
+            internals.copy_all(*copied)
+        if averaged[0]:
+            internals.lerp_all(*averaged, 1 - decay)
+
+    def notice_moves(self) -> None:
+        watched = {n: p for n, p in self._plain_frozen().items() if n not in self.tensors}
+        sums = {n: p.sum(dtype=torch.float32) for n, p in watched.items() if not p.is_meta}
+        if moved := [n for n, now in sums.items() if now != self._checksums.get(n, now)]:
+            self.fit(self.tensors | {name: watched[name].clone() for name in moved})
+        self._checksums = sums
+
+    def split(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """To save: the tensors that any wrapper of this model has, and the frozen that moved."""
+        frozen, few = self._plain_frozen(), self._few_frozen()
+        usual = {name: past for name, past in self.tensors.items() if name not in frozen}
+        kept = ((name, past) for name, past in self.tensors.items() if name in frozen)
+        return usual, {n: t for n, t in kept if n not in few or t.is_meta or (t != few[n]).any()}
+
+    def check_fit(self, tensors: Mapping[str, Tensor]) -> None:
+        live = self.follow().tensors()
+        if unknown := sorted(set(tensors) - self.layout.names):
+            raise ValueError(f"its snapshot holds {unknown}, which this model lacks")
+        for name in tensors.keys() & live.keys():
+            saved, own = tensors[name], live[name]
+            if saved.shape != own.shape:
+                raise ValueError(
+                    f"its snapshot has {name!r} in shape {tuple(saved.shape)}, and this model in "
+                    f"{tuple(own.shape)}"
+                )
+            if sharding.is_sharded(saved) != sharding.is_sharded(own):
+                raise ValueError(
+                    f"{name!r} is sharded in only one of its snapshot and this model; go through "
+                    "torch.distributed.checkpoint to change the sharding"
+                )
+
+    def _plain_frozen(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.layout.frozen.items() if type(p) is nn.Parameter}
+
+    def _few_frozen(self) -> dict[str, Tensor]:
+        frozen = self._plain_frozen()
+        return frozen if sum(p.numel() for p in frozen.values()) <= FEW_FROZEN else {}
+
+    def _dtype(self, name: str, live: Tensor) -> torch.dtype:
+        blends = self.averaged and name in self.layout.parameters and live.is_floating_point()
+        return _checks.working_dtype(live) if blends else live.dtype
+
+    def _reparametrised(self, old: Layout) -> dict[str, Tensor]:
+        """The past of each weight that has just been parametrised, in its new coordinates."""
+        found: dict[str, Tensor] = {}
+        for path, module in unwrap(self.model).named_modules():
+            if isinstance(module, ParametrizationList) and module not in old.modules:
+                name = path.replace("parametrizations.", "")
+                with suppress(KeyError, RuntimeError):  # It has no past, or no inverse.
+                    twin = deepcopy(module)
+                    twin.right_inverse(self.tensors[name].to(old.tensors()[name], copy=True))
+                    found |= twin.state_dict(prefix=f"{path}.")
+        return found
+
+
+def _fitted(past: Tensor | None, live: Tensor, dtype: torch.dtype) -> Tensor:
+    """``past`` on the live tensor's device and in its shape."""
+    if past is not None and past.shape == live.shape:
+        return past.to(live.device, dtype)
+    fitted = live.to(dtype, copy=True)
+    if past is not None and past.ndim == live.ndim:
+        common = tuple(slice(min(a, b)) for a, b in zip(past.shape, live.shape, strict=True))
+        fitted[common] = past[common]
+    return fitted

@@ -1,0 +1,96 @@
+"""Every private name of torch that retroopt uses. ``tests/test_torch_internals.py`` tries each."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# torch.compiler.disable would import the compiler at once, which takes a second. This form, which
+# torch's own optimizers use, waits for the first call.
+from torch._compile import _disable_dynamo
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.utils import parametrize
+
+never_compiled = _disable_dynamo
+
+# Tensors and autograd.
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+in_func_transform = torch._C._are_functorch_transforms_active
+assert_on_device = torch._assert_async
+copy_all = torch._foreach_copy_
+lerp_all = torch._foreach_lerp_
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that shares the original's memory until either is written, by whatever means."""
+    if tensor.is_cpu or tensor.is_cuda:
+        with suppress(RuntimeError):  # Sparse tensors and shared memory allow only a real copy.
+            return torch._lazy_clone(tensor)
+    return tensor.clone()
+
+
+def result_shape(node: Any) -> tuple[int, ...]:
+    """Of the tensor that has this ``grad_fn``."""
+    return tuple(node._input_metadata[0].shape)
+
+
+def at_end_of_backward(callback: Callable[[], Any]) -> None:
+    """Queued twice, so that it follows the callbacks in which DDP and FSDP set the gradients."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+# Modules. These are the keys of a module's ``__dict__``.
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+NON_PERSISTENT = "_non_persistent_buffers_set"
+PRE_HOOKS, POST_HOOKS = "_forward_pre_hooks", "_forward_hooks"
+OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+GLOBAL_HOOKS = (_global_forward_pre_hooks, _global_forward_hooks)
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or COMPILED_CHILD in module._modules
+
+
+def is_fsdp1(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
+
+
+def swap_parametrization_cache(depth: int) -> int:
+    """Set how many ``parametrize.cached()`` blocks are open, and return how many were."""
+    before, parametrize._cache_enabled = parametrize._cache_enabled, depth
+    return before
+
+
+# Optimizers.
+
+OPTIMIZER_HOOKS = {
+    (event, moment): f"_optimizer_{event}_{moment}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for moment in ("pre", "post")
+}
+SCALER_STEP = torch.amp.GradScaler._maybe_opt_step.__code__
+
+# The compiler, which is imported at the first call.
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    backend: Callable[..., Callable[..., Any]] = torch._dynamo.lookup_backend("inductor")
+    return backend(graph, inputs)
+
+
+def restarts_compiling(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def fusable_convolution(*arguments: Any) -> Tensor:
+    """oneDNN's kernel: input, weight, bias, padding, stride, dilation and groups."""
+    result: Tensor = torch.ops.mkldnn._convolution_pointwise(*arguments, "none", [], "")
+    return result
