@@ -54,9 +54,11 @@ def results_folder(options: argparse.Namespace) -> Path:
     return folder
 
 
-def compare_options(options: argparse.Namespace, seeds: int) -> dict[str, Any]:
+def compare_options(options: argparse.Namespace, seeds: int, name: str) -> dict[str, Any]:
+    """Runs resume from a folder called ``name``. After a change to code or data, delete it."""
     return {
         "seeds": options.seeds or (1 if options.quick else seeds),
         "n_jobs": 1 if options.quick else options.jobs,
-        "directory": None if options.quick else "retroopt-results",
+        "directory": None if options.quick else Path("retroopt-results", options.device, name),
+        "resume": not options.quick,
     }

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from retroopt._compare.arms import DEFAULT_ARMS, Arm
+from retroopt._compare.arms import DEFAULT_ARMS, Arm, Wrap
+from retroopt._compare.run import Run, UsageError
 from retroopt._data import WithIndex
 from retroopt._extras import needs_extra
 from retroopt._graph.similarity import graph_laplacian, similarity_graph
@@ -16,6 +17,8 @@ from retroopt._wrappers.retro import RetroWrapper, ShortPeriodWarning
 
 if TYPE_CHECKING:
     from retroopt._compare.comparison import Comparison as Comparison
+    from retroopt._compare.rows import Row as Row
+    from retroopt._compare.rows import Verdict as Verdict
     from retroopt._compare.runner import compare as compare
     from retroopt._graph.classifier import EmbeddingClassifier as EmbeddingClassifier
 
@@ -25,8 +28,11 @@ __all__ = [
     "DistillWrapper",
     "GraphSmoothnessLoss",
     "RetroWrapper",
+    "Run",
     "ShortPeriodWarning",
+    "UsageError",
     "WithIndex",
+    "Wrap",
     "distillation_loss",
     "graph_laplacian",
     "graph_smoothness_loss",
@@ -38,6 +44,8 @@ __all__ = [
 _OPTIONAL = {
     "compare": ("retroopt._compare.runner", "compare"),
     "Comparison": ("retroopt._compare.comparison", "compare"),
+    "Row": ("retroopt._compare.rows", "compare"),
+    "Verdict": ("retroopt._compare.rows", "compare"),
     "EmbeddingClassifier": ("retroopt._graph.classifier", "classifiers"),
 }
 

@@ -21,30 +21,35 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _folder(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def _parse(arguments: list[str]) -> argparse.Namespace:
     ablate = arguments[:1] == ["ablate"]
     if ablate:
         parser = _Parser("python -m retroopt ablate", description="Run one of the paper's studies.")
         parser.add_argument("study", choices=STUDIES)
         parser.add_argument("--data", choices=("digits", "fashion-mnist"))
-        parser.add_argument("--data-dir", type=Path, help="the folder with Fashion-MNIST")
-        parser.set_defaults(out=Path("retroopt-results"))
+        parser.add_argument("--data-dir", type=_folder, help="the folder with Fashion-MNIST")
+        parser.set_defaults(seeds=5)
     else:
         parser = _Parser(
             "python -m retroopt",
             description="Train on handwritten digits, plain and with each wrapper.",
             epilog="For the paper's studies, see `python -m retroopt ablate --help`.",
         )
-        parser.set_defaults(study=None, data_dir=None)
-    parser.set_defaults(data="digits")
-    parser.add_argument("--seeds", type=_count, default=5, help="paired seeds (default: 5)")
+        parser.set_defaults(study=None, data_dir=None, seeds=30)
+    parser.set_defaults(data="digits", out="retroopt-results")
+    parser.add_argument("--seeds", type=_count, help="paired seeds (default: %(default)s)")
     parser.add_argument(
         "--steps", type=_count, help="steps a run (default: 300; on Fashion-MNIST 70,000)"
     )
     parser.add_argument("--jobs", type=_count, default=2, help="runs at a time (default: 2)")
     parser.add_argument(
-        "--out", type=Path, help="the folder for the report and the runs (default: %(default)s)"
+        "--out", type=_folder, help="the folder for the report and the runs (default: %(default)s)"
     )
+    parser.add_argument("--resume", action="store_true", help="reuse the runs saved in --out")
     options = parser.parse_args(arguments[ablate:])
     if options.data_dir and options.data == "digits":
         parser.error("--data-dir has no effect on the digits: add --data fashion-mnist")
@@ -61,7 +66,7 @@ def main(arguments: list[str]) -> None:
     except (ModuleNotFoundError, OSError, ValueError) as error:
         sys.exit(f"retroopt: {error}")
     except KeyboardInterrupt:
-        sys.exit("retroopt: stopped." + (" Run it again to resume." if options.out else ""))
+        sys.exit("retroopt: stopped. To go on from there, run it again with --resume.")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def main(arguments: list[str] | None = None) -> None:
             continue
         if options.quick:
             task = replace(task, epochs=1, tuning_seeds=1)
-        settings = shared.compare_options(options, task.seeds)
+        settings = shared.compare_options(options, task.seeds, f"contest-{name}")
         result = running.run(task, problem, options.device, **settings)
         result.to_json(out / f"{name}.json")
         print(f"\n{name}\n{result}", flush=True)

@@ -16,7 +16,7 @@ def main(arguments: list[str] | None = None) -> None:
         with shared.loading(name):
             data = workload.generate() if options.quick else workload.load(options.data_dir)
         steps = options.steps or (2 if options.quick else None)
-        settings = shared.compare_options(options, workload.seeds)
+        settings = shared.compare_options(options, workload.seeds, f"{name}-{steps or 'full'}")
         result = workload.run(data, steps, options.device, out / name, options.arms, **settings)
         result.to_json(out / f"{name}.json")
         print(f"\n{name}\n{result}", flush=True)

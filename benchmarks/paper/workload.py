@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from retroopt import DEFAULT_ARMS, Arm, Comparison, RetroWrapper, compare
-from retroopt._compare.statistics import Goal
+from retroopt._compare.goals import Goal
 
 Reports = Iterator[dict[str, float]]
 Model = TypeVar("Model", bound=nn.Module)

@@ -12,7 +12,8 @@ from benchmarks.contest.tasks import TASKS
 from benchmarks.options import RESULTS
 from benchmarks.publish.markdown import difference, table, with_interval
 from retroopt import Comparison
-from retroopt._compare.statistics import Row, mean_interval
+from retroopt._compare.rows import Row
+from retroopt._compare.statistics import mean_interval
 
 Results = Mapping[str, Comparison]
 

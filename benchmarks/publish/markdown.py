@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from retroopt._compare.statistics import Row
-from retroopt._compare.tables import failure_note
+from retroopt._compare.rows import Row
+from retroopt._compare.wording import failure_note
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

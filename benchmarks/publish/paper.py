@@ -14,8 +14,9 @@ from benchmarks.publish.claims import CLAIMS, Claim
 from benchmarks.publish.markdown import difference, table, with_interval
 from retroopt import Comparison
 from retroopt._compare import figures as drawings
-from retroopt._compare.statistics import Row
-from retroopt._compare.tables import failure_note, label
+from retroopt._compare.labels import label
+from retroopt._compare.rows import Row
+from retroopt._compare.wording import failure_note
 
 LONGER = RESULTS / "longer"
 """Second runs of some workloads, with fewer arms and more steps."""
@@ -45,9 +46,11 @@ def figures() -> dict[str, Figure]:
     momentum = Comparison.load(RESULTS / "digits-momentum.json")
     acgan = Comparison.load(LONGER / "fashion-mnist-acgan-narrow.json")
     return {
-        "acgan-scores": drawings.learning_curves(acgan, acgan.metric),
-        "momentum-map": drawings.difference_map(momentum),
-        "momentum-angles": drawings.learning_curves(momentum, "angle_term_task"),
+        "acgan-scores": drawings.learning_curves(acgan.rows, acgan.runs_of, acgan.metric),
+        "momentum-map": drawings.difference_map(momentum.rows),
+        "momentum-angles": drawings.learning_curves(
+            momentum.rows, momentum.runs_of, "angle_term_task"
+        ),
     } | {name: _pictures(name) for name in WORKLOADS if (LONGER / name).is_dir()}
 
 

@@ -12,8 +12,8 @@ from benchmarks.publish.markdown import table, with_interval
 from benchmarks.smoothness.corruptions import NAMES, mean_corruption_error
 from benchmarks.smoothness.training import BASELINE
 from retroopt import Comparison
+from retroopt._compare.labels import label
 from retroopt._compare.statistics import mean_interval
-from retroopt._compare.tables import label
 
 _STEM = RESULTS / "smoothness-fashion-mnist"
 _CLASSES = [

@@ -49,8 +49,10 @@ def main(arguments: list[str] | None = None) -> None:
     experiment = Experiment(data, steps, options.device, corrupted={})
     stem = shared.results_folder(options) / f"smoothness-{options.data}"
 
-    def run(part: str, train: Experiment, arms: dict[str, Arm], **more: Any) -> Comparison:
-        more = shared.compare_options(options, seeds=5) | more
+    def run(
+        part: str, train: Experiment, arms: dict[str, Arm], usual_seeds: int = 5, **more: Any
+    ) -> Comparison:
+        more = shared.compare_options(options, usual_seeds, f"{stem.name}-{steps}-{part}") | more
         result = compare(
             train, metric="test_error", goal="min", arms=arms, baseline=next(iter(arms)), **more
         )
@@ -64,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
     robust = replace(experiment, corrupted=_corrupted(data.test, options))
     run("losses", robust, {loss: Arm(unwrapped, settings) for loss, settings in best.items()})
     sized = {f"size {n}": Arm(unwrapped, best["smoothness"] | {"size": n}) for n in SIZES}
-    run("sizes", experiment, sized, seeds=shared.compare_options(options, seeds=3)["seeds"])
+    run("sizes", experiment, sized, usual_seeds=3)
 
     torch.manual_seed(0)
     shown = data.test.take(slice(2000))

@@ -1,7 +1,7 @@
 """The pictures of a comparison."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import ParamSpec
 
@@ -11,11 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from retroopt._compare.comparison import Comparison
-from retroopt._compare.statistics import Row
-from retroopt._compare.tables import failure_note, label
+from retroopt._compare.labels import label
+from retroopt._compare.rows import Row
+from retroopt._compare.run import Run
+from retroopt._compare.wording import failure_note
 
 P = ParamSpec("P")
+RunsOf = Callable[[Row], list[Run]]
 
 
 def _styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
@@ -37,9 +39,9 @@ def _styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
 
 
 @_styled
-def learning_curves(comparison: Comparison, metric: str) -> Figure:
+def learning_curves(every_row: Sequence[Row], runs_of: RunsOf, metric: str) -> Figure:
     """The mean over seeds, with a band of one standard deviation. One panel a grid point."""
-    points, colours = _by_point(comparison), _colours(comparison)
+    points, colours = _by_point(every_row), _colours(every_row)
     columns = min(len(points), 5 if len(points) % 5 == 0 else 4)
     lines = math.ceil(len(points) / columns)
     figure = Figure((max(6.5, 2.3 * columns), 0.8 + (3 if columns == 1 else 2.2) * lines))
@@ -48,7 +50,7 @@ def learning_curves(comparison: Comparison, metric: str) -> Figure:
     late: list[float] = []
     for panel, (point, rows) in zip(panels, points.items(), strict=False):
         for row in rows:
-            curves = [[value for _, value in run.curve(metric)] for run in comparison.runs_of(row)]
+            curves = [[value for _, value in run.curve(metric)] for run in runs_of(row)]
             table = np.full((len(curves), max(map(len, curves))), np.nan)
             for line, curve in zip(table, curves, strict=True):
                 line[: len(curve)] = np.array(curve, dtype=float)
@@ -61,15 +63,14 @@ def learning_curves(comparison: Comparison, metric: str) -> Figure:
             )
             late += mean[len(mean) // 5 :].compressed().tolist()
         panel.set_title(point, fontsize=8)
-        if not any(run.curve(metric) for row in rows for run in comparison.runs_of(row)):
+        if not any(run.curve(metric) for row in rows for run in runs_of(row)):
             panel.text(0.5, 0.5, "not reported", ha="center", transform=panel.transAxes)
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     for panel in panels[len(points) :]:
         panel.set_visible(False)
     low, high = panels[0].get_ylim()
-    if (
-        late and 0 < (span := max(late) - min(late)) < (high - low) / 3
-    ):  # Early reports dwarf these.
+    # Early reports would dwarf the late ones.
+    if late and 0 < (span := max(late) - min(late)) < (high - low) / 3:
         panels[0].set_ylim(min(late) - span / 4, max(late) + span / 2)
     figure.supxlabel("report", fontsize=9)
     figure.supylabel(metric, fontsize=9)
@@ -81,19 +82,16 @@ def learning_curves(comparison: Comparison, metric: str) -> Figure:
 
 
 @_styled
-def paired_differences(comparison: Comparison) -> Figure:
+def paired_differences(every_row: Sequence[Row]) -> Figure:
     """Each seed's difference from the baseline, their mean, and its interval."""
-    rows = [row for row in comparison.rows if row.arm != comparison.baseline]
-    figure = Figure((7.5, 1 + 0.27 * len(rows)), layout="constrained")
-    axes, colours, metric = figure.subplots(), _colours(comparison), comparison.metric
+    rows = [row for row in every_row if row.verdict != "baseline"]
+    figure = Figure((5.5 + 2 * bool(rows[0].grid), 1 + 0.27 * len(rows)), layout="constrained")
+    axes, colours = figure.subplots(), _colours(every_row)
     reach = 0.0
     for height, row in enumerate(rows):
-        baseline = comparison.runs_of(comparison.row(comparison.baseline, **row.grid))
-        pairs = zip(comparison.runs_of(row), baseline, strict=True)
-        scores = np.array([(a.final(metric), b.final(metric)) for a, b in pairs], dtype=float)
-        colour, gaps = colours[row.arm], scores[:, 0] - scores[:, 1]
-        reach = max(reach, np.nan_to_num(np.abs(gaps)).max())
-        axes.plot(gaps, [height] * len(scores), ".", color=colour, alpha=0.5)
+        colour, gaps = colours[row.arm], row.differences
+        reach = max([reach, *map(abs, gaps)])
+        axes.plot(gaps, [height] * len(gaps), ".", color=colour, alpha=0.5)
         if row.interval:
             axes.plot(row.interval, [height, height], color=colour)
         if row.difference is not None:
@@ -107,25 +105,22 @@ def paired_differences(comparison: Comparison) -> Figure:
     ]
     axes.set_yticks(range(len(rows)), names)
     axes.set_ylim(len(rows) - 0.4, -0.6)
-    side = "left" if comparison.goal == "min" else "right"
-    axes.set_xlabel(f"{metric} minus {comparison.baseline} ({side} is better)")
+    side = "left" if rows[0].goal == "min" else "right"
+    axes.set_xlabel(f"{_difference_label(every_row)} ({side} is better)")
     return figure
 
 
 @_styled
-def difference_map(comparison: Comparison) -> Figure:
+def difference_map(every_row: Sequence[Row]) -> Figure:
     """Grid points by arms. With momentum in the grid and an arm for each kappa, it maps the two."""
-    points = {
-        point: [row for row in rows if row.arm != comparison.baseline]
-        for point, rows in _by_point(comparison).items()
-    }
+    points = _by_point([row for row in every_row if row.verdict != "baseline"])
     arms = [row.arm for row in next(iter(points.values()))]
     values = np.array([[row.difference for row in rows] for rows in points.values()], dtype=float)
     limit = float(np.nan_to_num(np.abs(values)).max()) or 1.0
     digits = max(0, 1 - math.floor(math.log10(limit)))
     figure = Figure((3.6 + 1.05 * len(arms), 1.3 + 0.4 * len(points)), layout="constrained")
     axes = figure.subplots()
-    colours = "RdBu_r" if comparison.goal == "min" else "RdBu"
+    colours = "RdBu_r" if every_row[0].goal == "min" else "RdBu"
     image = axes.pcolormesh(values, cmap=colours, vmin=-limit, vmax=limit)
     for y, rows in enumerate(points.values()):
         for x, row in enumerate(rows):
@@ -139,17 +134,25 @@ def difference_map(comparison: Comparison) -> Figure:
     axes.set_yticks(np.arange(len(points)) + 0.5, list(points))
     axes.invert_yaxis()
     axes.set_title("Blue is better; * marks a verdict", fontsize=9)
-    figure.colorbar(image, label=f"{comparison.metric} minus {comparison.baseline}")
+    figure.colorbar(image, label=_difference_label(every_row))
     return figure
 
 
-def _by_point(comparison: Comparison) -> dict[str, list[Row]]:
+def _by_point(rows: Sequence[Row]) -> dict[str, list[Row]]:
     points: dict[str, list[Row]] = {}
-    for row in comparison.rows:
+    for row in rows:
         points.setdefault(label(row.grid), []).append(row)
     return points
 
 
-def _colours(comparison: Comparison) -> dict[str, str]:
-    others = dict.fromkeys(row.arm for row in comparison.rows if row.arm != comparison.baseline)
-    return {comparison.baseline: "black"} | {arm: f"C{i}" for i, arm in enumerate(others)}
+def _baseline(rows: Sequence[Row]) -> str:
+    return next(row.arm for row in rows if row.verdict == "baseline")
+
+
+def _difference_label(rows: Sequence[Row]) -> str:
+    return f"{rows[0].metric} minus {_baseline(rows)}"
+
+
+def _colours(rows: Sequence[Row]) -> dict[str, str]:
+    others = dict.fromkeys(row.arm for row in rows if row.verdict != "baseline")
+    return {_baseline(rows): "black"} | {arm: f"C{i}" for i, arm in enumerate(others)}

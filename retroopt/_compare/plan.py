@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from retroopt import _checks
 from retroopt._compare.arms import Arm, Grid, Wrap
+from retroopt._compare.labels import all_shown, shown
 from retroopt._compare.run import Job, Train
 
 
@@ -42,7 +41,9 @@ def plan(
     for point, (name, arm) in itertools.product(_points("grid", grid), full_arms.items()):
         for tuned in candidates[name]:
             arguments = _arguments(train, point, tuned, arm.arguments)
-            labels = {"arm": name, "grid": _shown(point), "tuned": _shown(tuned)}
+            values = {"grid": point, "tuned": tuned, "arguments": arm.arguments}
+            labels: dict[str, Any] = {"arm": name}
+            labels |= {kind: all_shown(part) for kind, part in values.items()}
             planned += [
                 Planned(Job(arm.wrap, seed, arguments, threads), labels | {"seed": seed})
                 for seed in seed_list
@@ -76,8 +77,8 @@ def _points(name: str, grid: Grid | None) -> list[dict[str, Any]]:
     for key, values in (grid or {}).items():
         is_list = isinstance(values, Iterable) and not isinstance(values, str)
         axes[key] = list(values) if is_list else []
-        shown = [_label(value) for value in axes[key]]
-        if not shown or len(set(shown)) < len(shown):
+        names = [shown(value) for value in axes[key]]
+        if not names or len(set(names)) < len(names):
             raise ValueError(
                 f"{name}[{key!r}] must be a list of distinct values, or of functions with "
                 f"distinct names, got {values!r}."
@@ -98,16 +99,3 @@ def _arguments(train: Train, *parts: Mapping[str, Any]) -> dict[str, Any]:
         call = ", ".join(["seed", "wrap", *(f"{name}=..." for name in arguments)])
         raise TypeError(f"train must accept the call train({call}), but: {error}.") from None
     return arguments
-
-
-def _shown(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: _label(value) for name, value in values.items()}
-
-
-def _label(value: Any) -> str | float | None:
-    """A grid value as JSON can hold it."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, str | int | None) or (isinstance(value, float) and np.isfinite(value)):
-        return value
-    return str(getattr(value, "__name__", value))

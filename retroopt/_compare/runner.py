@@ -1,24 +1,24 @@
 """Run a comparison."""
 
-import os
 import platform
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 
-import joblib
 import torch
 from tqdm.auto import tqdm
 
 from retroopt import _checks
-from retroopt._compare import storage
 from retroopt._compare.arms import DEFAULT_ARMS, Arm, Grid, Wrap
 from retroopt._compare.comparison import Comparison
-from retroopt._compare.fingerprint import fingerprint, library_fingerprint
+from retroopt._compare.dispatch import dispatch
+from retroopt._compare.goals import Goal, goal_by_name, measure
+from retroopt._compare.intake import Intake
 from retroopt._compare.plan import Planned, plan
-from retroopt._compare.run import Job, Run, Train, UsageError, execute
-from retroopt._compare.statistics import Goal
+from retroopt._compare.rules import JudgeAt, Rules
+from retroopt._compare.run import Outcome, Train, UsageError
+from retroopt._compare.saved_runs import SavedRuns
+from retroopt._compare.shipment import Shipment
+from retroopt._compare.storage import File
 from retroopt._version import __version__
 
 
@@ -34,8 +34,13 @@ def compare(
     tune: Grid | None = None,
     validation: str | None = None,
     validation_goal: Goal | None = None,
+    judge_at: JudgeAt = "best",
+    goals: Mapping[str, Goal] | None = None,
     confidence: float = 0.95,
-    directory: str | os.PathLike[str] | None = "retroopt-results",
+    margin: float | None = None,
+    planned: str | None = None,
+    directory: File | None = "retroopt-results",
+    resume: bool = False,
     n_jobs: int | None = None,
     threads: int = 1,
     progress: bool = True,
@@ -47,16 +52,24 @@ def compare(
             ``wrap(optimizer, model)``, and returns or yields a dict of metrics or one number.
             The global generators of torch, NumPy and Python are seeded for it.
         goal: ``"min"`` if a lower metric is better, else ``"max"``.
-        metric: The one to judge, at its last report. A bare number is called ``"score"``.
+        metric: The one to judge. A bare number is called ``"score"``.
         seeds: A count, or the seeds themselves.
         arms: Names, each with a function of ``(optimizer, model)`` or an :class:`Arm`.
         baseline: The arm that the others are compared with. ``"plain"`` is added if missing.
         grid: Values for ``train``. Each combination gets its own rows and its own baseline.
         tune: Values for ``train``. Each arm keeps the combination that is best on ``validation``.
-        validation: The metric to tune on.
-        validation_goal: Its direction, if that differs from ``goal``.
-        confidence: The chance that all the intervals hold together.
-        directory: Where each run is saved as it finishes, to resume from. None saves nothing.
+        validation: The metric that chooses each run's best report, and the tuned values. Without
+            it, a run is judged at its last report.
+        validation_goal: Its direction, if its name does not give that.
+        judge_at: ``"last"`` judges and tunes at the last report, in spite of ``validation``.
+        goals: The directions of other reported metrics whose names do not give them.
+        confidence: The chance that all the intervals of a metric hold together.
+        margin: The smallest difference that matters. An arm that is shown to be closer than this
+            to the baseline gets the verdict "no useful difference".
+        planned: The one arm that you set out to test. Its interval is not widened for the others.
+        directory: Where each run is saved as it finishes. None saves nothing.
+        resume: Reuse the saved runs with the same arm, seed and values. Changes to your code or
+            data are not seen.
         n_jobs: Runs at a time, as in joblib, whose active backend is used.
         threads: torch's threads in each run. Results depend on this, and not on ``n_jobs``.
         progress: Show a progress bar.
@@ -78,55 +91,83 @@ def compare(
     """
     _checks.one_of("goal", goal, ("min", "max"))
     _checks.one_of("validation_goal", validation_goal, (None, "min", "max"))
-    _checks.positive("confidence", _checks.fraction("confidence", confidence))
-    arms = _with_baseline(arms, baseline)
-    planned = plan(train, arms, seeds, grid, tune, _checks.count("threads", threads, minimum=1))
-    _check_validation(any(p.labels["tuned"] for p in planned), validation, metric)
-    needed = [metric] if validation is None else [metric, validation]
-
-    files = {} if directory is None else _files(train, planned, Path(directory) / "runs")
-    runs: dict[int, Run] = {}
-    starts: dict[tuple[object, ...], Run] = {}
-
-    def accept(number: int, outcome: dict[str, Any]) -> None:
-        runs[number] = _judged(Run(**planned[number].labels, **outcome), needed)
-        _check_pairing(runs[number], planned[number].job, starts)
-
-    for number, file in files.items():
-        # A crash may have been the machine's fault, so it gets another try.
-        if file.exists() and (outcome := _saved(file))["status"] != "crashed":
-            accept(number, outcome)
-
-    # Seed by seed, so that drift in the machine's speed falls on all arms alike.
-    waiting = sorted(set(range(len(planned))) - set(runs), key=lambda n: (planned[n].job.seed, n))
-    parallel = joblib.Parallel(n_jobs, batch_size=1, return_as="generator_unordered")
-    with tqdm(total=len(planned), initial=len(runs), unit="run", disable=not progress) as bar:
-        calls = (joblib.delayed(_numbered)(n, train, planned[n].job) for n in waiting)
-        for number, outcome in parallel(calls):
-            if files:
-                storage.write(files[number], outcome)
-            accept(number, outcome)
-            bar.update()
-
-    return Comparison(
-        runs=[runs[number] for number in sorted(runs)],
+    if _checks.one_of("resume", resume, (False, True)) and directory is None:
+        raise ValueError("resume=True needs the directory with the saved runs, got directory=None.")
+    arms, goals = _with_baseline(arms, baseline), _goals(goals)
+    to_run = plan(train, arms, seeds, grid, tune, _checks.count("threads", threads, minimum=1))
+    _check_validation(any(p.labels["tuned"] for p in to_run), validation, metric, judge_at)
+    if validation is not None:
+        validation_goal = validation_goal or _validation_goal(validation, metric, goal, goals)
+    rules = Rules(
         metric=metric,
         goal=goal,
         baseline=baseline,
         validation=validation,
         validation_goal=validation_goal or goal,
-        confidence=confidence,
-        environment={
-            "retroopt": __version__,
-            "torch": str(torch.__version__),
-            "python": platform.python_version(),
-            "machine": platform.machine(),
-        },
+        confidence=_checks.positive("confidence", _checks.fraction("confidence", confidence)),
+        judge_at=_checks.one_of("judge_at", judge_at, ("best", "last")),
+        margin=_checks.positive_or_none("margin", margin),
+        planned=_checks.one_of("planned", planned, [None, *(a for a in arms if a != baseline)]),
     )
 
+    intake = Intake(to_run, rules, assumed_goal=validation is not None and validation_goal is None)
+    saved = None if directory is None else SavedRuns(directory, train, to_run)
+    if saved and resume:
+        _reuse(saved, intake, len(to_run))
+    elif saved and (folder := saved.latest()):
+        _say(f"Starting afresh. With resume=True, the runs in {folder} would be reused.")
+    _run_the_rest(train, to_run, intake, saved, n_jobs, progress)
 
-def _numbered(number: int, train: Train, job: Job) -> tuple[int, dict[str, Any]]:
-    return number, execute(train, job)
+    environment = {
+        "retroopt": __version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "machine": platform.machine(),
+    }
+    runs = [run for _, run in sorted(intake.runs.items())]
+    return Comparison(runs, environment=environment, goals=goals, **vars(rules))
+
+
+def _reuse(saved: SavedRuns, intake: Intake, total: int) -> None:
+    try:
+        for number, outcome in saved.resume():
+            intake.accept(number, outcome)
+    except UsageError as error:
+        error.add_note("These are saved runs. If train has changed since, leave resume=True out.")
+        raise
+    _say(f"Reusing {len(intake.runs)} of {total} runs from {saved.folder or saved.root}.")
+
+
+def _run_the_rest(
+    train: Train,
+    to_run: Sequence[Planned],
+    intake: Intake,
+    saved: SavedRuns | None,
+    n_jobs: int | None,
+    progress: bool,
+) -> None:
+    def finished(number: int, outcome: Outcome) -> None:
+        if saved:
+            saved.save(number, outcome)
+        intake.accept(number, outcome)
+        bar.update()
+
+    shipment, total = Shipment(train, [one.job for one in to_run]), len(to_run)
+    try:
+        with tqdm(total=total, initial=len(intake.runs), unit="run", disable=not progress) as bar:
+            dispatch(shipment, intake.waiting(), n_jobs, finished)
+    except BaseException as error:
+        done = sum(run.error is None for run in intake.runs.values())
+        if saved and done and not isinstance(error, UsageError):
+            _say(
+                f"Stopped with {done} of {total} runs saved in {saved.folder}. To go on from "
+                "there, run it again with resume=True."
+            )
+        raise
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def _with_baseline(arms: Mapping[str, Wrap | Arm], baseline: str) -> dict[str, Wrap | Arm]:
@@ -136,60 +177,32 @@ def _with_baseline(arms: Mapping[str, Wrap | Arm], baseline: str) -> dict[str, W
     return {baseline: DEFAULT_ARMS["plain"], **arms}
 
 
-def _check_validation(tuned: bool, validation: str | None, metric: str) -> None:
-    if tuned and validation in (None, metric):
+def _goals(goals: Mapping[str, Goal] | None) -> dict[str, Goal]:
+    if not isinstance(goals, Mapping | None):
+        raise TypeError(f"goals must be a dict such as {{'nll': 'min'}}, got {goals!r}.")
+    items = (goals or {}).items()
+    return {name: _checks.one_of(f"goals[{name!r}]", way, ("min", "max")) for name, way in items}
+
+
+def _check_validation(tuned: bool, validation: str | None, metric: str, judge_at: JudgeAt) -> None:
+    if validation == metric or (tuned and validation is None):
         raise ValueError(
-            f"tune needs a validation metric other than {metric!r}, got validation={validation!r}. "
-            "Choosing on the reported metric would flatter it: report both from train."
+            f"{'tune' if tuned else 'Judging at the best report'} needs a validation metric other "
+            f"than {metric!r}, got validation={validation!r}. Choosing on the reported metric "
+            "would flatter it: report both from train."
         )
-    if validation is not None and not tuned:
-        raise ValueError("validation has no effect without tune. Pass the values to tune as tune=.")
+    if validation is not None and not tuned and judge_at == "last":
+        raise ValueError("validation has no effect with judge_at='last' and no tune. Leave it out.")
 
 
-def _files(train: Train, planned: list[Planned], folder: Path) -> dict[int, Path]:
-    """Each run's file, named after all that its result depends on."""
-    folder.mkdir(parents=True, exist_ok=True)
-    shared = (library_fingerprint(), fingerprint(train))
-    digests: dict[int, str] = {}
-    files = {}
-    for number, (job, labels) in enumerate(planned):
-        for part in (job.wrap, job.arguments):
-            if id(part) not in digests:
-                digests[id(part)] = fingerprint(part)
-        own = (labels["arm"], digests[id(job.wrap)], digests[id(job.arguments)])
-        files[number] = folder / f"{fingerprint((shared, own, job.seed, job.threads))[:24]}.json"
-    return files
-
-
-def _saved(file: Path) -> dict[str, Any]:
-    outcome = storage.read(file)
-    try:
-        Run("", 0, {}, {}, **outcome)
-    except TypeError as error:
-        raise storage.damaged(file, error) from None
-    return outcome
-
-
-def _judged(run: Run, needed: list[str]) -> Run:
-    """Mark a run whose final metric is not finite as diverged."""
-    for name in needed if run.status == "finished" else ():
-        if not run.curve(name):
-            reported = sorted({key for report in run.history for key in report})
-            raise UsageError(
-                f"train reported {reported}, and not {name!r}. Name one of those in metric= and "
-                "validation=, or report this one."
-            )
-        if run.final(name) is None:
-            return replace(run, status="diverged")
-    return run
-
-
-def _check_pairing(run: Run, job: Job, starts: dict[tuple[object, ...], Run]) -> None:
-    if run.start is not None:
-        other = starts.setdefault((run.seed, repr(job.arguments)), run)
-        if other.start != run.start:
-            raise UsageError(
-                f"With seed {run.seed}, arms {other.arm!r} and {run.arm!r} began from different "
-                "weights, so they are no pair. Build the model inside train, and draw random "
-                "numbers only from the seed or the global generators."
-            )
+def _validation_goal(
+    validation: str, metric: str, goal: Goal, goals: Mapping[str, Goal]
+) -> Goal | None:
+    """None for a name such as "val", which is taken for the same measure on other data."""
+    found = goals.get(validation) or goal_by_name(validation, metric, goal)
+    if found is None and measure(validation):
+        raise ValueError(
+            f"The name {validation!r} does not say whether lower or higher is better. Pass "
+            "validation_goal='min' or 'max'."
+        )
+    return found

@@ -1,38 +1,55 @@
-"""Finished runs and whole comparisons, as JSON files."""
+"""Files that are replaced whole or not at all, and the JSON of runs and comparisons."""
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+File = str | os.PathLike[str]
 
 
-def write(path: Path, content: dict[str, Any]) -> None:
-    """Replace the file in one move, so that a killed process leaves no half of one."""
-    text = json.dumps({"format": FORMAT_VERSION, **content}, allow_nan=False)
+def write_text(file: File, text: str, encoding: str = "utf-8") -> None:
+    """A full disk or a killed process leaves the old file as it was."""
+    path, content = Path(file).expanduser(), text.encode(encoding)
+    if path.exists() and not path.is_file():  # A pipe or a terminal must not be replaced.
+        path.write_bytes(content)
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    unfinished.write_text(text + "\n", encoding="utf-8")
-    unfinished.replace(path)
-
-
-def read(path: Path) -> dict[str, Any]:
     try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
+        unfinished.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, unfinished)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write(file: File, content: dict[str, Any]) -> None:
+    write_text(file, json.dumps({"format": FORMAT_VERSION, **content}, allow_nan=False) + "\n")
+
+
+def read(file: File) -> dict[str, Any]:
+    """The content, as the present format has it."""
+    try:
+        content: dict[str, Any] = json.loads(Path(file).expanduser().read_bytes())
         version = content.pop("format")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(path, error) from None
-    if version != FORMAT_VERSION:
+        raise damaged(file, error) from None
+    if version not in (1, FORMAT_VERSION):
         raise ValueError(
-            f"{path} has format {version!r} and this release reads format {FORMAT_VERSION}. "
+            f"{file} has format {version!r} and this release reads formats up to {FORMAT_VERSION}. "
             "Upgrade retroopt."
         )
-    return content
+    return content | {"judge_at": "last"} if version == 1 else content
 
 
-def damaged(path: Path, error: Exception) -> ValueError:
+def damaged(file: File, error: Exception) -> ValueError:
     return ValueError(
-        f"{path} is damaged or was not saved by retroopt ({type(error).__name__}: {error}). "
+        f"{file} is damaged or was not saved by retroopt ({type(error).__name__}: {error}). "
         "Restore it, or remove it and run the comparison again."
     )

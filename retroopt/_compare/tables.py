@@ -1,70 +1,27 @@
-"""A comparison's rows as text, HTML and CSV."""
+"""Rows as text, HTML and CSV."""
 
 import csv
 import io
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
 
-from retroopt._compare.statistics import Row
+from retroopt._compare.labels import label
+from retroopt._compare.rows import Row
+from retroopt._compare.wording import verdict_in_full
 
-if TYPE_CHECKING:
-    from retroopt._compare.comparison import Comparison
+Columns = list[list[str]]
+"""Each begins with its heading."""
 
 _MISSING = "-"
+_FIGURES = (
+    *("seeds", "failed", "failed_in_tuning", "mean", "deviation", "difference", "seconds"),
+    *("seconds_to_baseline", "verdict"),
+)
 
 
-def label(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in values.items())
-
-
-def failure_note(row: Row) -> str:
-    return f" ({row.failed} failed)" if row.failed else ""
-
-
-def as_text(comparison: "Comparison") -> str:
-    columns = [[_printable(cell) for cell in column] for column in _columns(comparison)]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    head, *body = ("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
-    rule = "  ".join("-" * len(column[0]) for column in padded)
-    return "\n".join([head, rule, *body, "", *map(_printable, _notes(comparison))])
-
-
-def as_html(comparison: "Comparison") -> str:
-    def line(tag: str, cells: tuple[str, ...]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
-
-    head, *body = zip(*_columns(comparison), strict=True)
-    rows = "".join(line("td", cells) for cells in body)
-    notes = "".join(f"<p>{escape(note)}</p>\n" for note in _notes(comparison))
-    table = f"<table>\n<thead>{line('th', head)}</thead>\n<tbody>\n{rows}</tbody></table>\n"
-    # Notebooks would read a name with dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
-
-
-def as_csv(comparison: "Comparison") -> str:
-    records = []
-    for row in comparison.rows:
-        figures = {k: v for k, v in vars(row).items() if k not in ("grid", "tuned", "interval")}
-        low, high = row.interval or (None, None)
-        records.append(
-            {"arm": row.arm, "metric": comparison.metric}
-            | {f"grid.{name}": value for name, value in row.grid.items()}
-            | {f"tuned.{name}": value for name, value in row.tuned.items()}
-            | figures
-            | {"interval_low": low, "interval_high": high}
-        )
-    text = io.StringIO()
-    writer = csv.DictWriter(text, dict.fromkeys(name for record in records for name in record))
-    writer.writeheader()
-    writer.writerows({k: _inert(v) for k, v in record.items()} for record in records)
-    return text.getvalue()
-
-
-def _columns(comparison: "Comparison") -> list[list[str]]:
-    rows = comparison.rows
+def result_columns(rows: Sequence[Row], *, costs: bool = True) -> Columns:
+    """``costs`` adds the columns that describe the runs, and not only the metric."""
     scales = [row.deviation for row in rows if row.deviation] or [abs(rows[0].mean or 1) / 100]
     digits = min(10, max(1, 1 - math.floor(math.log10(min(scales)))))
 
@@ -81,43 +38,68 @@ def _columns(comparison: "Comparison") -> list[list[str]]:
 
     columns = [[name, *(str(row.grid[name]) for row in rows)] for name in rows[0].grid]
     columns.append(["arm", *(row.arm for row in rows)])
-    if any(row.tuned for row in rows):
+    if costs and any(row.tuned for row in rows):
         columns.append(["tuned", *(label(row.tuned) for row in rows)])
     columns += [
-        [comparison.metric, *(f"{number(r.mean)} ± {number(r.deviation)}" for r in rows)],
+        [rows[0].metric, *(f"{number(r.mean)} ± {number(r.deviation)}" for r in rows)],
         ["difference", *(number(r.difference, "+") + interval(r.interval) for r in rows)],
-        ["failed", *(f"{row.failed}/{row.seeds}" for row in rows)],
-        ["time", *(seconds(row.seconds) for row in rows)],
-        ["to match", *(seconds(row.seconds_to_baseline) for row in rows)],
-        ["verdict", *(row.verdict for row in rows)],
     ]
-    return columns
+    if costs:
+        columns += [
+            ["failed", *(f"{row.failed}/{row.seeds}" for row in rows)],
+            ["time", *(seconds(row.seconds) for row in rows)],
+            ["to match", *(seconds(row.seconds_to_baseline) for row in rows)],
+        ]
+    return [*columns, ["verdict", *map(verdict_in_full, rows)]]
 
 
-def _notes(comparison: "Comparison") -> list[str]:
-    baseline, direction = comparison.baseline, "Lower" if comparison.goal == "min" else "Higher"
-    notes = [
-        f"{direction} is better. Mean ± standard deviation over seeds. Differences from {baseline} "
-        f"are paired by seed; their intervals hold jointly at {comparison.confidence * 100:g}%.",
-        f"Times are medians. 'to match' is the time to reach the final score of {baseline}.",
-    ]
-    if comparison.validation is not None:
-        notes.append(f"Each arm was tuned on {comparison.validation}, with the same budget.")
-    failures = Counter(
-        (run.arm, label(run.grid | run.tuned), run.cause)
-        for run in comparison.runs
-        if run.status != "finished"
-    )
-    notes += [
-        f"Failed: {count} of {arm}{f' ({setting})' if setting else ''}: {cause}"
-        for (arm, setting, cause), count in failures.items()
-    ]
-    if any(row.failed for row in comparison.rows):
-        notes.append("Means leave failed runs out. Verdicts count each as a loss, in a sign test.")
-    return notes
+def settings_columns(rows: Sequence[Row]) -> Columns:
+    lines = dict.fromkeys((row.arm, label(row.settings) or "not recorded") for row in rows)
+    return [list(column) for column in zip(("arm", "settings"), *lines, strict=True)]
 
 
-def _printable(text: str) -> str:
+def as_text(columns: Columns) -> str:
+    columns = [[printable(cell) for cell in column] for column in columns]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    head, *body = ("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+    rule = "  ".join("-" * len(column[0]) for column in padded)
+    return "\n".join([head, rule, *body])
+
+
+def as_html(columns: Columns) -> str:
+    def line(tag: str, cells: tuple[str, ...]) -> str:
+        mark = f' class="{cells[-1]}"' if cells[-1] in ("better", "worse") else ""
+        return f"<tr{mark}>" + "".join(element(tag, cell) for cell in cells) + "</tr>\n"
+
+    head, *body = zip(*columns, strict=True)
+    lines = "".join(line("td", cells) for cells in body)
+    return f"<table>\n<thead>{line('th', head)}</thead>\n<tbody>\n{lines}</tbody></table>\n"
+
+
+def as_csv(rows: Iterable[Row]) -> str:
+    records = []
+    for row in rows:
+        low, high = row.interval or (None, None)
+        records.append(
+            {"arm": row.arm, "metric": row.metric}
+            | {f"grid.{name}": value for name, value in row.grid.items()}
+            | {f"tuned.{name}": value for name, value in row.tuned.items()}
+            | {name: getattr(row, name) for name in _FIGURES}
+            | {"interval_low": low, "interval_high": high, "seeds_needed": row.seeds_needed}
+            | {"interrupted": row.interrupted, "settings": label(row.settings)}
+        )
+    text = io.StringIO()
+    writer = csv.DictWriter(text, dict.fromkeys(name for record in records for name in record))
+    writer.writeheader()
+    writer.writerows({k: _inert(v) for k, v in record.items()} for record in records)
+    return text.getvalue()
+
+
+def element(tag: str, text: str) -> str:
+    return f"<{tag}>{escape(text)}</{tag}>"
+
+
+def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -21,7 +21,7 @@ class Study:
     title: str
     arms: Mapping[str, Wrap | Arm]
     grid: Grid | None = None
-    tune: Grid | None = None
+    margin: float | None = None
     changes: Mapping[str, Any] = field(default_factory=dict)
     """To the recipe."""
 
@@ -32,8 +32,7 @@ class Study:
             goal="min",
             arms=self.arms,
             grid=self.grid,
-            tune=self.tune,
-            validation="validation_error" if self.tune else None,
+            margin=self.margin,
             **options,
         )
 
@@ -42,8 +41,8 @@ def overview(samples: int) -> Study:
     return Study(
         "Plain training against each wrapper",
         {**DEFAULT_ARMS, "distillation, memory": partial(DistillWrapper, memory=samples)},
-        tune={"lr": [0.003, 0.01, 0.03]},
-        changes={"optimizer": "adam"},
+        margin=0.25,  # In points of error: about a tenth of plain's.
+        changes={"optimizer": "adam", "lr": 0.03, "cosine": True, "nll": True},
     )
 
 

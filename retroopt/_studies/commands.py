@@ -22,19 +22,24 @@ def run(options: Namespace) -> None:
 
     title = f"{study.title}: {options.data}, {recipe.steps:,} steps, {options.seeds} seeds"
     print(title, flush=True)
+    stem = options.out / f"{options.study or 'overview'}-{options.data}"
     result = study.run(
-        splits, recipe, seeds=options.seeds, n_jobs=options.jobs, directory=options.out
+        splits,
+        recipe,
+        seeds=options.seeds,
+        n_jobs=options.jobs,
+        directory=f"{stem}-{recipe.steps}",
+        resume=options.resume,
     )
     print(f"\n{result}")
-    if options.out:
-        _save(result, title, options.out / f"{options.study or 'overview'}-{options.data}")
+    _save(result, title, stem)
 
 
 def _save(result: Comparison, title: str, stem: Path) -> None:
-    reported = {name for run in result.runs for report in run.history for name in report}
+    reported = {name for run in result.runs for name in run.metrics}
     result.to_json(stem.with_suffix(".json"))
     result.to_csv(stem.with_suffix(".csv"))
     result.to_html(
         stem.with_suffix(".html"), title=title, curves=[a for a in ANGLES if a in reported]
     )
-    print(f"\nReport: {stem.with_suffix('.html')} (with .csv and .json beside it)")
+    print(f"\nReport: {stem.with_suffix('.html').absolute()} (with .csv and .json beside it)")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import lr_scheduler
 
 from retroopt._compare.arms import Wrap
 from retroopt._studies.angles import AngleLog
@@ -29,6 +30,8 @@ class Recipe:
         momentum: A number, or ``"nesterov"`` for Nesterov's method at 0.9.
         matched: Scale ``lr`` so that ``lr / (1 - momentum)`` is what it would be at momentum 0.5.
         drops: Fractions of training at which the learning rate falls to a tenth.
+        cosine: Let the learning rate fall to zero along a cosine instead.
+        nll: Also report the negative log-likelihood of the test data.
         reports: How often in all to measure the errors.
         angles: Also report the angles between the gradients and the momentum buffer.
     """
@@ -41,10 +44,12 @@ class Recipe:
     matched: bool = False
     weight_decay: float = 0.0
     drops: tuple[float, ...] = ()
+    cosine: bool = False
     batch_size: int = 32
     label_smoothing: float = 0.0
     augment: Callable[[Tensor], Tensor] | None = None
     reports: int = 10
+    nll: bool = False
     angles: bool = False
     device: str = "cpu"
 
@@ -63,6 +68,12 @@ class Recipe:
             weight_decay=self.weight_decay,
         )
 
+    def build_schedule(self, optimizer: torch.optim.Optimizer) -> lr_scheduler.LRScheduler:
+        if self.cosine:
+            return lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        milestones = [round(fraction * self.steps) for fraction in self.drops]
+        return lr_scheduler.MultiStepLR(optimizer, milestones)
+
 
 def train(
     data: Splits, recipe: Recipe, seed: int, wrap: Wrap, **changes: Any
@@ -76,8 +87,7 @@ def fit(
     model: nn.Module, data: Splits, recipe: Recipe, seed: int, wrap: Wrap
 ) -> Iterator[dict[str, float]]:
     opt = wrap(recipe.build_optimizer(model), model)
-    milestones = [round(fraction * recipe.steps) for fraction in recipe.drops]
-    schedule = torch.optim.lr_scheduler.MultiStepLR(opt, milestones)
+    schedule = recipe.build_schedule(opt)
     criterion = partial(F.cross_entropy, label_smoothing=recipe.label_smoothing)
     report_at = report_steps(recipe.steps, recipe.reports)
     order, angles = batches(len(data.train.labels), recipe.batch_size, seed), AngleLog()
@@ -93,8 +103,15 @@ def fit(
         opt.step(lambda net, x=x: net(x), target=y, criterion=criterion, **index_option)
         schedule.step()
         if step in report_at:
-            errors = {"validation_error": data.validation, "test_error": data.test}
-            yield {name: error(model, split) for name, split in errors.items()} | angles.report()
+            yield _scores(model, data, nll=recipe.nll) | angles.report()
+
+
+def _scores(model: nn.Module, data: Splits, *, nll: bool) -> dict[str, float]:
+    scores, outputs = {"validation_error": error(model, data.validation)}, predict(model, data.test)
+    scores["test_error"] = percent_wrong(outputs.argmax(1), data.test)
+    if nll:
+        scores["test_nll"] = F.cross_entropy(outputs, data.test.labels).item()
+    return scores
 
 
 def report_steps(steps: int, reports: int = 10) -> set[int]:

@@ -36,13 +36,18 @@ def one_line_error(arguments, capsys):
     return message
 
 
-def test_the_main_job_writes_no_file(tmp_path, monkeypatch, capsys):
+def test_the_main_job_writes_its_report_and_resumes_when_asked(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     main(QUICK)
     printed = capsys.readouterr()
-    assert printed.out.count(" 0/1 ") == 5
-    assert "15/15" in printed.err
-    assert not list(tmp_path.iterdir())
+    arms = len(catalogue.overview(1).arms)
+    assert printed.out.count(" 0/1 ") == arms
+    report = tmp_path / "retroopt-results" / "overview-digits.html"
+    assert f"Report: {report} " in printed.out
+    assert "test_nll (lower is better)" in report.read_text(encoding="utf-8")
+    for steps, reused in (("14", arms), ("15", 0)):
+        main([*QUICK, "--steps", steps, "--resume"])
+        assert f"Reusing {reused} of {arms} runs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("study", catalogue.ABLATIONS)

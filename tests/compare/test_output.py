@@ -1,14 +1,20 @@
 import base64
 import codecs
 import csv
+import json
 import re
+from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
+from typing import get_args
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
-from retroopt import Comparison, RetroWrapper
+import retroopt
+from retroopt import Arm, Comparison, RetroWrapper
+from tests import helpers as h
 from tests.compare.test_runner import compare, scripted, train
 
 STORED = Path(__file__).parent / "comparisons"
@@ -76,6 +82,20 @@ def test_stored_comparisons_keep_loading(file):
     assert "ZeroDivisionError" in stored.runs[-1].error
 
 
+def test_saved_comparisons_open_with_the_table_that_they_had():
+    for file in [*STORED.glob("*.json"), *(h.ROOT / "benchmarks" / "results").rglob("*.json")]:
+        saved = json.loads(file.read_text(encoding="utf-8"))
+        if "runs" in saved:
+            rows = json.loads(json.dumps([vars(row) for row in Comparison.load(file).rows]))
+            assert [{name: row[name] for name in saved["rows"][0]} for row in rows] == saved["rows"]
+
+
+def test_a_comparison_of_format_1_is_still_judged_at_its_last_report():
+    # Each run reported a score of 1 at its best validation, and then one of 2 + seed.
+    stored = Comparison.load(STORED / "last-report-format-1.json")
+    assert stored.row("plain").mean == stored.on("score", "max").row("plain").mean == 2.5
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -91,9 +111,63 @@ def test_a_foreign_file(tmp_path, content, message):
         Comparison.load(tmp_path / "x.json")
 
 
-def test_a_report_of_nothing_but_crashes(tmp_path):
-    compare(scripted(lambda _, lr: 1 / 0), grid={"lr": [1]}).to_html(tmp_path / "report.html")
+def test_a_report_with_a_row_of_nothing_but_crashes(tmp_path):
+    compare(scripted(lambda _, lr: 1 / lr), grid={"lr": [0, 1]}).to_html(tmp_path / "report.html")
     assert "ZeroDivisionError" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("method", ["to_html", "to_csv", "to_json"])
+def test_a_full_disk_leaves_the_old_file(result, tmp_path, method):
+    resource = pytest.importorskip("resource")
+    path, limits = tmp_path / "report", resource.getrlimit(resource.RLIMIT_FSIZE)
+    getattr(result, method)(path)
+    before = path.read_bytes()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            getattr(result, method)(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], before)
+
+
+def test_a_gain_in_accuracy_cannot_hide_a_worse_nll(tmp_path):
+    def report(seed, bold=0):
+        noise = torch.randn(4).mul(0.01 + 0.01 * bold).tolist()
+        names = ("accuracy", "nll", "sharpness", "spread")
+        return {name: bold + jitter for name, jitter in zip(names, noise, strict=True)}
+
+    arms = {"bold": Arm(partial(RetroWrapper, kappa=4), {"bold": 1})}
+    options = {"metric": "accuracy", "goal": "max", "goals": {"sharpness": "max"}}
+    result = compare(scripted(report), arms=arms, seeds=5, **options)
+    assert {name: rows[1].verdict for name, rows in result.other_rows.items()} == {
+        "nll": "worse",
+        "sharpness": "better",
+        "spread": "higher",
+    }
+    sentence = (
+        "Against plain on accuracy, over 5 seeds: bold did better; but bold did worse on nll."
+    )
+    assert str(result).splitlines()[0] == result.conclusion == sentence
+    assert "nll (lower is better): worse for bold." in str(result)
+
+    result.to_html(tmp_path / "report.html", title="T")
+    texts = [text for text in Page((tmp_path / "report.html").read_text()).texts if text.strip()]
+    assert texts[2:4] == ["T", sentence]
+    assert "spread (no goal given)" in texts
+    assert all(
+        s in texts[texts.index("Settings") :][-2] for s in ("kappa=4", "period=50", "bold=1")
+    )
+
+
+def test_a_metric_that_only_some_arms_report_is_not_judged():
+    train = scripted(lambda seed, more=(): dict.fromkeys(["score", *more], seed))
+    assert compare(train, arms={"a": Arm(arguments={"more": ["loss"]})}).other_rows == {}
+
+
+def test_the_types_that_users_are_handed_are_exported(result):
+    assert (type(result.rows[0]), type(result.runs[0])) == (retroopt.Row, retroopt.Run)
+    assert {row.verdict for row in result.rows} <= set(get_args(retroopt.Verdict))
 
 
 def test_another_metric():

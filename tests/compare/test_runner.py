@@ -1,17 +1,11 @@
-import json
-import signal
-import subprocess
-import sys
-import time
+import errno
 from functools import partial
 
-import joblib
 import pytest
 import torch
-from dask.distributed import Client
 
 import retroopt
-from retroopt import DEFAULT_ARMS, Arm, Comparison, RetroWrapper
+from retroopt import DEFAULT_ARMS, Arm, RetroWrapper, UsageError
 from tests import helpers as h
 
 compare = partial(retroopt.compare, goal="min", seeds=2, directory=None, progress=False)
@@ -124,75 +118,100 @@ def test_weights_that_are_not_finite_are_a_divergence_whatever_the_score():
     assert {run.status for run in compare(exploding, arms=ONE_ARM).runs} == {"diverged"}
 
 
-def test_parallel_and_serial_runs_agree():
-    assert histories(compare(train, n_jobs=2)) == histories(compare(train))
+def overfitting(seed, wrap, peak=76.5, end=70.7):
+    """Its accuracy peaks at the second report, with the lowest validation loss."""
+    noise = torch.randn(3).tolist()
+    values = [(60, 0.9), (peak, 0.5), (end, 0.7)]
+    wobble = [(a + noise[i] * end / 500, loss) for i, (a, loss) in enumerate(values)]
+    return scripted(lambda _: [{"accuracy": a, "val_loss": loss} for a, loss in wobble])(seed, wrap)
 
 
-def test_a_dask_cluster():
-    cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1"}
-    with Client(**cluster, dashboard_address=None), joblib.parallel_config("dask"):
-        on_dask = compare(train, n_jobs=-1)
-    assert histories(on_dask) == histories(compare(train))
+def test_a_gain_that_early_stopping_erases_is_no_gain():
+    arms = {"steady": Arm(arguments={"peak": 75.8, "end": 75.6})}
+    run = partial(compare, overfitting, metric="accuracy", goal="max", seeds=8, arms=arms)
+    assert run().row("steady").difference == pytest.approx(4.9, abs=0.2)
+    early = run(validation="val_loss")
+    assert early.row("steady").difference == pytest.approx(-0.7, abs=0.05)
+    assert early.row("steady").verdict == "worse"
+    assert "judged at its lowest val_loss" in str(early)
 
 
-SCRIPT = """
-import os, time, retroopt
-from tests.compare.test_runner import train
+@pytest.mark.parametrize(("judge_at", "lr", "mean"), [("best", 1, 10), ("last", 2, 21)])
+def test_tuning_looks_at_the_report_that_is_judged(judge_at, lr, mean):
+    def report(seed, lr):
+        curve = {1: (0, 9), 2: (5, 4)}[lr]
+        return [{"val": value, "score": 10 * lr + i} for i, value in enumerate(curve)]
 
-class Settings:
-    steps = 4
-    names = {"a set", "whose order", "differs between processes"}
-
-def slow(seed, wrap):
-    with open(os.environ["LOG"], "a") as log:
-        log.write("x")
-    time.sleep(60 if seed == 1 and os.environ["HANG"] else 0)
-    return train(seed, wrap, steps=Settings.steps)
-
-retroopt.compare(slow, goal="min", seeds=2, directory=os.environ["DIR"]).to_json(os.environ["OUT"])
-"""
+    result = compare(scripted(report), tune={"lr": [1, 2]}, validation="val", judge_at=judge_at)
+    assert (result.row("plain").tuned, result.row("plain").mean) == ({"lr": lr}, mean)
 
 
-def test_a_killed_comparison_resumes_to_the_same_table(tmp_path, monkeypatch):
-    log, out = tmp_path / "log", tmp_path / "out.json"
-    for name, value in {"LOG": log, "OUT": out, "DIR": tmp_path, "HANG": "1"}.items():
-        monkeypatch.setenv(name, str(value))
-    log.touch()
-    with subprocess.Popen([sys.executable, "-c", SCRIPT], cwd=h.ROOT) as process:
-        while len(log.read_text()) < 5 and process.poll() is None:
-            time.sleep(0.05)
-        process.send_signal(signal.SIGKILL)
-    monkeypatch.setenv("HANG", "")
-    progress = h.python("-c", SCRIPT).stderr
-    assert len(log.read_text()) == 5 + 4
-    assert "4/8 [00:00<" in progress
-    assert histories(Comparison.load(out)) == histories(compare(partial(train, steps=4)))
+@pytest.mark.parametrize(
+    ("metric", "validation", "more", "kept"),
+    [
+        ("accuracy", "val_loss", {}, 1),
+        ("accuracy", "valid/top1_acc", {}, 2),
+        ("test_neg_loss", "val_neg_loss", {}, 2),
+        ("accuracy", "validation", {}, 2),
+        ("accuracy", "val_loss", {"validation_goal": "max"}, 2),
+        ("accuracy", "objective", {"goals": {"objective": "min"}}, 1),
+    ],
+)
+def test_the_validation_metric_has_its_own_goal(metric, validation, more, kept):
+    train = scripted(lambda seed, lr: {metric: seed, validation: lr})
+    options = {"metric": metric, "goal": "max", "validation": validation, "tune": {"lr": [1, 2]}}
+    assert compare(train, arms=ONE_ARM, **options, **more).row("plain").tuned == {"lr": kept}
 
 
-def test_only_what_has_changed_is_run_again(tmp_path):
-    def new_runs(train=train, **changes):
-        before = len(list(tmp_path.glob("runs/*")))
-        compare(train, **{"arms": ONE_ARM, "directory": tmp_path} | changes)
-        return len(list(tmp_path.glob("runs/*"))) - before
-
-    assert [new_runs(), new_runs(), new_runs(seeds=3)] == [4, 0, 2]
-    assert new_runs(arms={"retrospective": partial(RetroWrapper, kappa=1)}) == 2
-    assert (
-        new_runs(grid={"lr": [0.2]}) == new_runs(partial(train, lr=0.3)) == new_runs(threads=2) == 4
-    )
+def test_a_validation_metric_that_moves_the_other_way_is_refused():
+    train = scripted(lambda _: [{"score": epoch, "val": 1 / epoch} for epoch in range(1, 6)])
+    with pytest.raises(UsageError, match="validation_goal"):
+        compare(train, goal="max", validation="val")
+    assert compare(train, goal="max", validation="val", validation_goal="min").rows[0].mean == 5
 
 
-def test_a_crash_is_tried_again_and_a_damaged_run_is_named(tmp_path):
-    data = tmp_path / "data"
-    run = partial(compare, scripted(lambda _: float(data.read_text())), directory=tmp_path)
-    assert run().row("plain").failed == 2
-    data.write_text("1")
-    assert run().row("plain").failed == 0
-    file = next(tmp_path.glob("runs/*"))
-    for content in ("{", json.dumps({"format": 1})):
-        file.write_text(content)
-        with pytest.raises(ValueError, match=f"{file.name} is damaged"):
-            run()
+def failing(error, when):
+    """Raises ``error`` where ``when(seed, fragile)``. ``calls`` lists the runs that began."""
+
+    def report(seed, fragile=False):
+        calls.append((seed, fragile))
+        if when(seed, fragile):
+            raise error
+        return seed + fragile
+
+    calls = []
+    return partial(compare, scripted(report), arms={"a": Arm(arguments={"fragile": True})}), calls
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),
+        RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."),
+        OSError(errno.ENOSPC, "No space left on device"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+@pytest.mark.parametrize("victim", [(3, True), (3, False)], ids=["arm", "baseline"])
+def test_a_run_that_dies_of_the_machine_holds_the_verdict_back(error, victim, tmp_path):
+    doomed = [victim]
+    run, calls = failing(error, lambda *which: which in doomed)
+    result = run(seeds=9, directory=tmp_path)
+    assert result.row("a").verdict == "no verdict until rerun"
+    assert [row.failed for row in result.rows] == [0, 0]
+    assert "resume=True" in str(result)
+    doomed.clear()
+    assert run(seeds=9, directory=tmp_path, resume=True).row("a").verdict == "worse"
+    assert calls[18:] == [victim]
+
+
+def test_an_arm_that_always_crashes_raises_its_error_at_once():
+    run, calls = failing(KeyError("head"), lambda seed, fragile: fragile)
+    with pytest.raises(RuntimeError, match=r"(?s)Arm 'a' crashed in every run.*KeyError: 'head'"):
+        run(seeds=20)
+    assert calls == [(0, False), (0, True), (1, True), (2, True)]
 
 
 @pytest.mark.parametrize(
@@ -210,7 +229,15 @@ def test_a_crash_is_tried_again_and_a_damaged_run_is_named(tmp_path):
         ({"grid": {"lr": [1]}, "tune": {"lr": [1]}}, "more than one"),
         ({"tune": {"lr": [0.1, 1]}}, "needs a validation metric"),
         ({"tune": {"lr": [0.1, 1]}, "validation": "score"}, "needs a validation metric"),
-        ({"validation": "loss"}, "no effect"),
+        ({"validation": "loss", "judge_at": "last"}, "no effect"),
+        ({"validation": "score"}, "needs a validation metric other"),
+        ({"validation": "val_objective"}, "validation_goal="),
+        ({"validation": "val", "train": scripted(lambda _: [{"val": 1}, {"score": 1}])}, "both"),
+        ({"judge_at": "first"}, "judge_at must be"),
+        ({"margin": -1}, "margin must be"),
+        ({"planned": "plain"}, "planned must be"),
+        ({"goals": {"nll": "low"}}, r"goals\['nll'\] must be"),
+        ({"resume": True}, "needs the directory"),
         ({"arms": {"a": Arm(tune={"lr": [0.1, 1]})}}, "budgets differ"),
         ({"metric": "accuracy"}, r"reported \['score'\]"),
         ({"train": lambda seed, wrap: 1.0}, "never called wrap"),
@@ -220,14 +247,3 @@ def test_a_crash_is_tried_again_and_a_damaged_run_is_named(tmp_path):
 def test_bad_arguments(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compare(**{"train": train} | changes)
-
-
-def test_a_model_that_is_shared_between_runs_is_refused():
-    model = h.make_model()
-
-    def leaky(seed, wrap):
-        h.train(wrap(h.sgd(model.parameters()), model), model, h.make_batches(1))
-        return 0
-
-    with pytest.raises(ValueError, match="Build the model inside train"):
-        compare(leaky)

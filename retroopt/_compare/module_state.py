@@ -1,0 +1,144 @@
+"""Carry the user's modules, as they stand now, to another process.
+
+A pickle only names an importable module, so a worker would import it afresh, and lose
+``config.LR = args.lr``. Here each value that the module holds travels too, and the worker sets it.
+"""
+
+import importlib
+import io
+import pickle
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+Place = tuple[str, ...]
+"""A module's name, and the attributes that lead from it to a value."""
+Pickles = dict[Place, bytes]
+
+_WORTH_COMPARING = 1 << 20  # Bytes. Anything larger is data, and is simply replaced.
+_PASSED_BY_VALUE = (str, bytes, int, float, tuple, type(None), type, FunctionType, ModuleType)
+_GLOBAL_GENERATORS: dict[int, Place] = {
+    id(random.seed.__self__): ("random", "seed", "__self__"),  # type: ignore[attr-defined]
+    id(np.random.rand.__self__): ("numpy.random", "rand", "__self__"),  # type: ignore[attr-defined]
+    id(torch.default_generator): ("torch", "default_generator"),
+}
+
+
+def pack(modules: Mapping[str, ModuleType], cargo: object) -> tuple[Pickles, bytes]:
+    """An object that several places hold is sent once, and stays one object."""
+    pickles: Pickles = {}
+    homes = dict(_GLOBAL_GENERATORS)
+
+    def send(place: Place, value: object, *, whole: bool = False) -> None:
+        try:
+            pickles[place] = _dumps(value, homes)
+        except Exception:  # It holds a lock or an open file. The worker keeps the one it imported.
+            for name, part in () if whole else getattr(value, "__dict__", {}).items():
+                send((*place, name), part, whole=True)
+        if not isinstance(value, _PASSED_BY_VALUE) and (place in pickles or len(place) == 2):
+            homes.setdefault(id(value), place)
+
+    for name, module in modules.items():
+        if name not in ("__main__", "__mp_main__"):  # cloudpickle sends what is needed of these.
+            for place, value in _members((name,), module, name):
+                send(place, value)
+    return pickles, _dumps(cargo, homes)
+
+
+class Unpacker:
+    """Sets the values in this process. A module is imported only if the cargo needs it."""
+
+    def __init__(self, pickles: Pickles) -> None:
+        self._waiting = dict(pickles)
+
+    def load(self, pickled: bytes) -> Any:
+        return _Unpickler(pickled, self).load()
+
+    def has_waiting(self) -> bool:
+        """Whether a module has been imported whose values are not set yet."""
+        return any(place[0] in sys.modules for place in self._waiting)
+
+    def set_imported(self) -> None:
+        while self.has_waiting():
+            for place in list(self._waiting):
+                if place[0] in sys.modules:
+                    self._set(place)
+
+    def fetch(self, place: Place) -> Any:
+        self._set(place)
+        return _get(place)
+
+    def _set(self, place: Place) -> None:
+        if (pickled := self._waiting.pop(place, None)) is None:
+            return
+        value, owner = self.load(pickled), self.fetch(place[:-1])
+        # An equal value stays, since the module's code may hold on to that very object.
+        comparable = place[-1] in dir(owner) and len(pickled) < _WORTH_COMPARING
+        if not (comparable and _equal(_attribute(owner, place[-1]), value)):
+            setattr(owner, place[-1], value)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    homes: Mapping[int, Place]
+
+    def persistent_id(self, value: object) -> Place | None:
+        return self.homes.get(id(value))
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, unpacker: Unpacker) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._unpacker = unpacker
+
+    def persistent_load(self, place: Place) -> Any:
+        return self._unpacker.fetch(place)
+
+
+def _members(place: Place, owner: Any, module: str) -> Iterator[tuple[Place, Any]]:
+    """Variables, class attributes, and functions' defaults and code: a file may be edited."""
+    for name, value in list(vars(owner).items()):
+        is_function = isinstance(value, FunctionType)
+        if name.startswith("__") and not is_function:
+            continue
+        here = (*place, name)
+        yield here, value
+        if isinstance(value, type) and (value.__module__, value.__qualname__) == (
+            module,
+            ".".join(here[1:]),
+        ):
+            yield from _members(here, value, module)
+        while isinstance(value, FunctionType | staticmethod | classmethod):
+            if isinstance(value, FunctionType) and value.__globals__.get("__name__") == module:
+                for part in ("__code__", "__defaults__", "__kwdefaults__"):
+                    yield (*here, part), getattr(value, part)
+            here, value = (*here, "__wrapped__"), getattr(value, "__wrapped__", None)
+
+
+def _get(place: Place) -> Any:
+    return reduce(_attribute, place[1:], importlib.import_module(place[0]))
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """Of a class, the member as it was defined: a class method is not bound."""
+    return vars(owner)[name] if name in getattr(owner, "__dict__", ()) else getattr(owner, name)
+
+
+def _equal(first: object, second: object) -> bool:
+    try:
+        return first is second or _dumps(first, {}) == _dumps(second, {})
+    except Exception:  # The first cannot be pickled, and the second has just been.
+        return False
+
+
+def _dumps(value: object, homes: Mapping[int, Place]) -> bytes:
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.homes = homes
+    pickler.dump(value)
+    return file.getvalue()

@@ -1,0 +1,101 @@
+"""A training function and its jobs, with what they need to run alike in any process."""
+
+import multiprocessing
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from retroopt._compare import module_state
+from retroopt._compare.execution import ONE_AT_A_TIME, execute
+from retroopt._compare.own_code import own_modules
+from retroopt._compare.run import Job, Outcome, Train, UsageError
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+"""How to read it, and how to write it."""
+
+
+def _backend_flag(path: str) -> _Setting:
+    *owners, name = path.split(".")
+    owner = reduce(getattr, owners, torch.backends)
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+# Those of a process that bear on training.
+_SETTINGS: list[_Setting] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_default_device, _set_default_device),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    *map(_backend_flag, ("fp32_precision", "cuda.matmul.fp32_precision", "mkldnn.enabled")),
+    *(_backend_flag(f"mkldnn.{kind}.fp32_precision") for kind in ("matmul", "conv", "rnn")),
+    *(_backend_flag(f"cudnn.{kind}.fp32_precision") for kind in ("conv", "rnn")),
+    *(_backend_flag(f"cudnn.{name}") for name in ("enabled", "benchmark", "deterministic")),
+]
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """Call it with a job's number. Only if joblib pickles it is anything packed."""
+
+    train: Train
+    jobs: Sequence[Job]
+
+    def __call__(self, number: int) -> tuple[int, Outcome]:
+        return number, execute(self.train, self.jobs[number])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (_run_packed, self.packed)
+
+    @cached_property
+    def packed(self) -> np.ndarray[Any, Any]:
+        """An array, which joblib shares between the jobs instead of sending it with each."""
+        parts = module_state.pack(own_modules(self.train), (self.train, self.jobs))
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        start_method = start_method or multiprocessing.get_all_start_methods()[0]
+        settings = [read() for read, _ in _SETTINGS]
+        return np.frombuffer(pickle.dumps((settings, start_method, *parts)), np.uint8)
+
+
+def _run_packed(packed: np.ndarray[Any, Any], number: int) -> tuple[int, Outcome]:
+    settings, start_method, pickles, cargo = pickle.loads(packed.data)
+    with ONE_AT_A_TIME, _able_to_start_workers(start_method):
+        while True:
+            unpacker = module_state.Unpacker(pickles)
+            try:
+                train, jobs = unpacker.load(cargo)
+                unpacker.set_imported()
+            except Exception as error:
+                raise UsageError(
+                    f"A worker cannot rebuild your modules as they are here ({error!r}). If their "
+                    "files have changed, restart this program and any cluster. Or pass n_jobs=1."
+                ) from error
+            for (read, write), value in zip(_SETTINGS, settings, strict=True):
+                if read() != value:
+                    write(value)
+            outcome = execute(train, jobs[number])
+            # A module that train itself imported has run without its values, this one time.
+            if not unpacker.has_waiting():
+                return number, outcome
+
+
+@contextmanager
+def _able_to_start_workers(start_method: str) -> Iterator[None]:
+    """A ``DataLoader`` cannot start its workers from a daemon, nor in the way that joblib does."""
+    process = multiprocessing.current_process()
+    daemon, own_method = process.daemon, multiprocessing.get_start_method(allow_none=True)
+    process.daemon = False
+    multiprocessing.set_start_method(start_method, force=True)
+    try:
+        yield
+    finally:
+        process.daemon = daemon
+        multiprocessing.set_start_method(own_method, force=True)

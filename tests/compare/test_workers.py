@@ -1,0 +1,213 @@
+"""Every way of running in parallel gives the results of ``n_jobs=1``."""
+
+import json
+import os
+import signal
+from functools import partial
+
+import joblib
+import pytest
+from dask.distributed import Client
+
+from tests import helpers as h
+from tests.compare.test_runner import compare, histories, train
+
+CONFIG = """
+import threading
+
+LR, WIDTH, EPOCHS = 0.01, 4, 1
+LOCK = threading.Lock()
+augmentation = {"noise": 0.0}
+
+class Schedule:
+    gamma = 1.0
+
+class Log:
+    scale = 1.0
+    def __init__(self):
+        self.file = open(__file__)
+
+log = Log()
+
+def activation():
+    return "Tanh"
+"""
+
+# What else modules hold. All of it must still work in a worker.
+ODDS_AND_ENDS = """
+import abc, contextlib, dataclasses, enum, functools, logging, re, sys, typing, torch
+
+T = typing.TypeVar("T")
+MISSING, OUT, LOG, WORD = object(), sys.stderr, logging.getLogger("mine"), re.compile("a")
+TABLE, REGISTRY, STREAM = torch.ones(300_000), {}, (i for i in range(3))
+
+class Colour(enum.Enum):
+    RED = 1
+
+class Bits(enum.IntFlag):
+    A = 1
+    B = 2
+
+class Point(typing.NamedTuple):
+    x: int = 1
+
+class Options(typing.TypedDict):
+    x: int
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    x: int = 1
+    colour: Colour = Colour.RED
+
+@dataclasses.dataclass
+class Settings:
+    x: int = 1
+    names: list = dataclasses.field(default_factory=list)
+
+class Base(abc.ABC, typing.Generic[T]):
+    @abc.abstractmethod
+    def f(self): ...
+
+class Child(Base[int]):
+    def __init__(self):
+        super().__init__()
+    def f(self): return 1
+    @property
+    def p(self): return 1
+    @functools.cached_property
+    def c(self): return 1
+    @classmethod
+    def k(cls): return 1
+    @staticmethod
+    def s(): return 1
+
+settings, frozen, net = Settings(), Frozen(), torch.nn.Linear(1, 1)
+REGISTRY["child"] = Child
+
+@functools.cache
+def cached(): return 1
+
+@contextlib.contextmanager
+def context(): yield 1
+
+@torch.no_grad()
+def total(given=MISSING, held=settings):
+    assert given is MISSING and held is settings and frozen.colour is Colour(1) and Bits(3)
+    assert Settings().names == [] and dataclasses.asdict(Frozen()) and OUT is sys.stderr
+    child = REGISTRY["child"]()
+    with context() as one:
+        ones = [one, child.f(), child.p, child.c, child.k(), child.s(), cached(), Point().x]
+    return sum(ones) * held.x * TABLE[0].item() * net.bias.abs().item()
+"""
+
+DATA = """
+import torch
+from config import augmentation
+
+class Noisy(torch.utils.data.Dataset):
+    x = torch.linspace(-9, 9, 160).view(32, 5).sin()
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, i):
+        x = self.x[i].to(torch.get_default_dtype())
+        return x + augmentation["noise"] * torch.randn(5), x.argmax()
+
+loader = torch.utils.data.DataLoader(
+    Noisy(), 8, shuffle=True, num_workers=2, generator=torch.Generator().manual_seed(0)
+)
+"""
+
+SCRIPT = """
+import argparse, importlib, json, os, pathlib
+from random import uniform
+
+import joblib, torch
+import torch.nn.functional as F
+
+import config, data, late, odds, retroopt
+from config import augmentation
+
+def train(seed, wrap, noise):
+    augmentation["noise"] = noise
+    act = getattr(torch.nn, config.activation())()
+    width = config.WIDTH + importlib.import_module("late").EXTRA
+    model = torch.nn.Sequential(torch.nn.Linear(5, width), act, torch.nn.Linear(width, 5))
+    lr = config.LR * config.log.scale * uniform(1, 2) * float(os.environ.get("BOOST", 1))
+    opt = wrap(torch.optim.SGD(model.parameters(), lr, args.momentum), model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, config.Schedule.gamma)
+    for _ in range(config.EPOCHS):
+        for x, y in data.loader:
+            opt.step(lambda net: net(x), target=y, criterion=F.cross_entropy)
+        scheduler.step()
+        yield {"loss": F.cross_entropy(model(x), y) + odds.total()}
+
+def table(n_jobs):
+    result = retroopt.compare(
+        train, metric="loss", goal="min", seeds=2, grid={"noise": [0.1]}, n_jobs=n_jobs,
+        arms={"retro": retroopt.RetroWrapper}, directory=None, progress=False,
+    )
+    return [[row.arm, row.mean, row.interval, row.failed, row.verdict] for row in result.rows]
+
+def edit(old, new):
+    file = pathlib.Path(config.__file__)
+    file.write_text(file.read_text().replace(old, new))
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--lr", type=float)
+    parser.add_argument("--momentum", type=float)
+    parser.add_argument("--backend")
+    args = parser.parse_args()
+    config.LR, config.EPOCHS, config.Schedule.gamma, config.log.scale = args.lr, 2, 0.5, 0.7
+    late.EXTRA, odds.settings.x, odds.TABLE[0] = 3, 2, 5
+    with joblib.parallel_config(args.backend):
+        tables = [table(2), table(1)]
+        if args.backend == "loky":
+            edit("Tanh", "Softsign")
+            importlib.reload(config)
+            edit("Softsign", "Sigmoid")  # Edited and not reloaded: this process has Softsign.
+            torch.set_default_dtype(torch.float64)
+            os.environ["BOOST"] = "3"
+            tables += [table(2), table(1)]
+    print(json.dumps(tables))
+"""
+
+
+@pytest.mark.parametrize("backend", ["loky", "multiprocessing"])
+def test_an_ordinary_script_gives_the_same_table_in_parallel(tmp_path, backend):
+    files = {"config": CONFIG, "data": DATA, "odds": ODDS_AND_ENDS, "late": "EXTRA = 0"}
+    for name, source in (files | {"script": SCRIPT}).items():
+        (tmp_path / f"{name}.py").write_text(source)
+    done = h.python("script.py", "--lr=0.5", "--momentum=0.9", "--backend", backend, cwd=tmp_path)
+    tables = json.loads(done.stdout)
+    assert tables[::2] == tables[1::2]
+    assert len(set(map(str, tables))) == len(tables) // 2
+    assert not any(failed for table in tables for *_, failed, _ in table)
+
+
+@pytest.mark.parametrize("backend", ["loky", "threading"])
+def test_parallel_and_serial_runs_agree(backend):
+    with joblib.parallel_config(backend):
+        assert histories(compare(train, n_jobs=2)) == histories(compare(train))
+
+
+def test_a_worker_that_the_system_kills_is_no_loss_for_its_arm(tmp_path, capsys):
+    def doomed(seed, wrap):
+        if seed == 3 and os.getpid() != parent:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return train(seed, wrap)
+
+    parent, run = os.getpid(), partial(compare, doomed, seeds=4, directory=tmp_path)
+    with pytest.raises(RuntimeError, match="terminated"):
+        run(n_jobs=2)
+    assert "run it again with resume=True" in capsys.readouterr().err
+    assert {run.status for run in run(resume=True).runs} == {"finished"}
+
+
+def test_a_dask_cluster():
+    cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1"}
+    with Client(**cluster, dashboard_address=None), joblib.parallel_config("dask"):
+        on_dask = compare(train, n_jobs=-1)
+    assert histories(on_dask) == histories(compare(train))
