@@ -36,7 +36,7 @@ def conclusion(rows: Sequence[Row], other_rows: OtherRows, rules: Rules) -> str:
         if losers:
             catches.append(f"{_arms(losers, rows)} did worse on {metric}")
     if catches:
-        clauses.insert(1, "but " + _listed(catches))
+        clauses[0] += f", but {_listed(catches)}"
     seeds = f"{rows[0].seeds} seed{'s' * (rows[0].seeds > 1)}"
     return f"Against {rules.baseline} on {rules.metric}, over {seeds}: {'; '.join(clauses)}."
 

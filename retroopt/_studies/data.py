@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits
 from torch import Tensor
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -46,6 +45,8 @@ class Splits(NamedTuple):
 
 def digits() -> Splits:
     """scikit-learn's 1,797 handwritten digits, in one fixed shuffle: 1,000, 297 and 500."""
+    from sklearn.datasets import load_digits  # Slow to import, and workers do not need it.
+
     images, labels = load_digits(return_X_y=True)
     whole = Split(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
     order = torch.from_numpy(np.random.RandomState(0).permutation(len(labels)))

@@ -146,7 +146,7 @@ def test_a_gain_in_accuracy_cannot_hide_a_worse_nll(tmp_path):
         "spread": "higher",
     }
     sentence = (
-        "Against plain on accuracy, over 5 seeds: bold did better; but bold did worse on nll."
+        "Against plain on accuracy, over 5 seeds: bold did better, but bold did worse on nll."
     )
     assert str(result).splitlines()[0] == result.conclusion == sentence
     assert "nll (lower is better): worse for bold." in str(result)
