@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from retroopt._compare.arms import DEFAULT_ARMS, Arm, Wrap
+from retroopt._compare.arms import DEFAULT_ARMS, RIVAL_ARMS, Arm, Wrap, memory_arms
 from retroopt._compare.run import Run, UsageError
 from retroopt._data import WithIndex
 from retroopt._extras import needs_extra
@@ -14,6 +14,7 @@ from retroopt._terms.retrospective import retrospective_loss
 from retroopt._version import __version__ as __version__
 from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.retro import RetroWrapper, ShortPeriodWarning
+from retroopt._wrappers.rivals import LabelSmoothing, WeightAverage
 
 if TYPE_CHECKING:
     from retroopt._compare.comparison import Comparison as Comparison
@@ -24,18 +25,22 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DEFAULT_ARMS",
+    "RIVAL_ARMS",
     "Arm",
     "DistillWrapper",
     "GraphSmoothnessLoss",
+    "LabelSmoothing",
     "RetroWrapper",
     "Run",
     "ShortPeriodWarning",
     "UsageError",
+    "WeightAverage",
     "WithIndex",
     "Wrap",
     "distillation_loss",
     "graph_laplacian",
     "graph_smoothness_loss",
+    "memory_arms",
     "retrospective_loss",
     "similarity_graph",
 ]

@@ -6,9 +6,11 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+from retroopt import _checks
 from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.plain import Plain
 from retroopt._wrappers.retro import RetroWrapper
+from retroopt._wrappers.rivals import LabelSmoothing, WeightAverage
 
 Wrap = Callable[..., Any]
 Grid = Mapping[str, Sequence[Any]]
@@ -20,7 +22,7 @@ class Arm:
 
     Attributes:
         wrap: Called as ``wrap(optimizer, model)``. By default, plain training.
-        arguments: Extra keyword arguments for the training function, such as a label smoothing.
+        arguments: Extra keyword arguments for the training function, such as a dropout rate.
         tune: Replaces the comparison's ``tune`` for this arm. It must have as many points.
     """
 
@@ -38,3 +40,13 @@ DEFAULT_ARMS: Mapping[str, Wrap] = MappingProxyType(
         "distillation": DistillWrapper,
     }
 )
+
+RIVAL_ARMS: Mapping[str, Wrap] = MappingProxyType(
+    {"label smoothing": LabelSmoothing, "weight average": WeightAverage}
+)
+
+
+def memory_arms(samples: int) -> dict[str, Wrap]:
+    """An arm for each memory, given ``len(dataset)``. The training loop must pass ``index=``."""
+    samples = _checks.count("samples", samples, minimum=1)
+    return {"sample memory": partial(DistillWrapper, memory=samples)}

@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from retroopt._compare import digests, seeding
+from retroopt._compare.averaging import AverageWatch
 from retroopt._compare.labels import call_label, is_plain, shown
 from retroopt._compare.run import Job, Metrics, Outcome, Train, UsageError
 
@@ -34,7 +35,7 @@ _OF_THE_MACHINE = re.compile(
 def execute(train: Train, job: Job) -> Outcome:
     models: list[nn.Module] = []
     outcome: Outcome = {"history": [], "times": [], "batches": {}}
-    stack = ExitStack()
+    stack, watch = ExitStack(), AverageWatch()
 
     def wrap(optimizer: torch.optim.Optimizer, model: nn.Module, **options: Any) -> Any:
         if clash := sorted(options.keys() & getattr(job.wrap, "keywords", {}).keys()):
@@ -49,6 +50,7 @@ def execute(train: Train, job: Job) -> Outcome:
             outcome.update(start=digests.weights_digest(model), settings=_settings(wrapper))
             batches, name = outcome["batches"], call_label(train)
             stack.enter_context(digests.batches_recorded(optimizer, model, batches, name))
+        watch.attach(wrapper, model, stack)
         models.append(model)
         return wrapper
 
@@ -65,6 +67,10 @@ def execute(train: Train, job: Job) -> Outcome:
             for report in result if isinstance(result, Iterator | list) else [result]:
                 outcome["history"].append(_metrics(report))
                 outcome["times"].append(time.perf_counter() - began)
+                if isinstance(result, Iterator) and job.metric in outcome["history"][-1]:
+                    watch.check_report()
+            if not isinstance(result, Iterator):  # Its reports all came at once.
+                watch.check_report()
         except UsageError:
             raise
         except Exception as error:

@@ -25,6 +25,7 @@ def plan(
     grid: Grid | None,
     tune: Grid | None,
     threads: int,
+    metric: str,
 ) -> list[Planned]:
     """In the order of the table: by point of the grid, arm, tuned values and seed."""
     if not callable(train):
@@ -45,7 +46,7 @@ def plan(
             labels: dict[str, Any] = {"arm": name}
             labels |= {kind: all_shown(part) for kind, part in values.items()}
             planned += [
-                Planned(Job(arm.wrap, seed, arguments, threads), labels | {"seed": seed})
+                Planned(Job(arm.wrap, seed, arguments, threads, metric), labels | {"seed": seed})
                 for seed in seed_list
             ]
     return planned

@@ -24,6 +24,7 @@ class Job:
     seed: int
     arguments: dict[str, Any]
     threads: int
+    metric: str
 
 
 @dataclass(frozen=True)

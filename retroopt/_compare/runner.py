@@ -94,7 +94,8 @@ def compare(
     if _checks.one_of("resume", resume, (False, True)) and directory is None:
         raise ValueError("resume=True needs the directory with the saved runs, got directory=None.")
     arms, goals = _with_baseline(arms, baseline), _goals(goals)
-    to_run = plan(train, arms, seeds, grid, tune, _checks.count("threads", threads, minimum=1))
+    threads = _checks.count("threads", threads, minimum=1)
+    to_run = plan(train, arms, seeds, grid, tune, threads, metric)
     _check_validation(any(p.labels["tuned"] for p in to_run), validation, metric, judge_at)
     if validation is not None:
         validation_goal = validation_goal or _validation_goal(validation, metric, goal, goals)

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from retroopt._compare.arms import DEFAULT_ARMS, Arm, Grid, Wrap
+from retroopt._compare.arms import DEFAULT_ARMS, RIVAL_ARMS, Arm, Grid, Wrap, memory_arms
 from retroopt._compare.comparison import Comparison
 from retroopt._compare.runner import compare
 from retroopt._studies.data import Splits
 from retroopt._studies.training import NESTEROV, PRESETS, Recipe, train
-from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.retro import RetroWrapper
 
 _WITH_AND_WITHOUT = {name: DEFAULT_ARMS[name] for name in ("retrospective", "control")}
@@ -39,8 +38,8 @@ class Study:
 
 def overview(samples: int) -> Study:
     return Study(
-        "Plain training against each wrapper",
-        {**DEFAULT_ARMS, "distillation, memory": partial(DistillWrapper, memory=samples)},
+        "Plain training against each wrapper and its rivals",
+        {**DEFAULT_ARMS, **memory_arms(samples), **RIVAL_ARMS},
         margin=0.25,  # In points of error: about a tenth of plain's.
         changes={"optimizer": "adam", "lr": 0.03, "cosine": True, "nll": True},
     )

@@ -1,6 +1,7 @@
 """The one training loop of the built-in studies."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -99,11 +100,13 @@ def fit(
             x = recipe.augment(x)
         if recipe.angles and step % AngleLog.EVERY == 0:
             angles.measure(model, opt, x, y)
-        index_option = {"index": index} if opt.memory else {}
-        opt.step(lambda net, x=x: net(x), target=y, criterion=criterion, **index_option)
+        opt.step(lambda net, x=x: net(x), target=y, criterion=criterion, index=index)
         schedule.step()
         if step in report_at:
-            yield _scores(model, data, nll=recipe.nll) | angles.report()
+            # Outside a comparison, only a weight average has past weights.
+            with getattr(opt, "past_weights", nullcontext)():
+                scores = _scores(model, data, nll=recipe.nll)
+            yield scores | angles.report()
 
 
 def _scores(model: nn.Module, data: Splits, *, nll: bool) -> dict[str, float]:

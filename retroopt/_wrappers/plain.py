@@ -20,8 +20,17 @@ class Plain(PastWrapper):
 
     weight = property(lambda self: 0.0, lambda self, value: None)
 
-    def __init__(self, optimizer: Optimizer, model: nn.Module, **options: Any) -> None:
-        super().__init__(optimizer, model, Term(weight=0.0, activation=None), Source())
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        term: Term | None = None,
+        source: Source | None = None,
+        /,
+        **options: Any,
+    ) -> None:
+        term = term or Term(weight=0.0, activation=None)
+        super().__init__(optimizer, model, term, source or Source())
         for preset in (DistillWrapper, RetroWrapper):
             vars(self).update(preset.__init__.__kwdefaults__ or {}, **options)
 

@@ -1,0 +1,79 @@
+"""What the wrappers must beat, behind the same interface. They ignore the wrappers' options."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from retroopt._replay.layout import Layout
+from retroopt._sources.snapshot import Snapshot
+from retroopt._terms.label_smoothing import Smoothing
+from retroopt._wrappers.core import PastWrapper
+from retroopt._wrappers.plain import Plain
+
+
+class LabelSmoothing(Plain):
+    """Its term turns a cross-entropy into the one with smoothed labels (Szegedy et al., 2016).
+
+    Args:
+        smoothing: The share of each label that is spread evenly over the classes.
+
+    Example:
+        >>> import torch.nn.functional as F
+        >>> model = torch.nn.Linear(4, 3)
+        >>> opt = LabelSmoothing(torch.optim.SGD(model.parameters()), model)
+        >>> out, y = model(torch.randn(8, 4)), torch.randint(3, (8,))
+        >>> smoothed = F.cross_entropy(out, y, label_smoothing=0.1)
+        >>> torch.allclose(F.cross_entropy(out, y) + opt.loss(out, y), smoothed)
+        True
+    """
+
+    weight = property(lambda self: 1.0, lambda self, value: None)
+
+    def __init__(
+        self, optimizer: Optimizer, model: nn.Module, *, smoothing: float = 0.1, **options: Any
+    ) -> None:
+        term = Smoothing(weight=1.0, activation=options.get("activation"), smoothing=smoothing)
+        super().__init__(optimizer, model, term, **options)
+
+    def loss(self, *arguments: Any, **options: Any) -> torch.Tensor:
+        return PastWrapper.loss(self, *arguments, **options)
+
+
+class WeightAverage(Plain):
+    """Plain training that keeps a moving average of the weights, to evaluate on.
+
+    Args:
+        decay: How much of the average survives a step. By default it grows to 0.999, so that the
+            average lags by a tenth of the steps so far.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, model: nn.Module, *, decay: float | None = None, **options: Any
+    ) -> None:
+        average = Snapshot(period=1, decay=decay, past_mode="eval")
+        super().__init__(optimizer, model, None, average, decay=decay, **options)
+
+    @contextmanager
+    def past_weights(self) -> Iterator[None]:
+        """Put the averaged parameters in the model, and the live ones back on the way out."""
+        average, parameters = self._source.state_dict()["tensors"], Layout(self._model).parameters
+        live = {name: p.detach().clone() for name, p in parameters.items() if name in average}
+
+        def install(values: dict[str, torch.Tensor]) -> None:
+            for name in live:
+                parameters[name].detach().copy_(values[name])
+
+        try:
+            install(average)
+            with self.register_step_pre_hook(_refuse_step):
+                yield
+        finally:
+            install(live)
+
+
+def _refuse_step(*_: object) -> NoReturn:
+    raise RuntimeError("step() inside past_weights() would be undone. Only evaluate there.")
