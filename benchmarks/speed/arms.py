@@ -1,4 +1,4 @@
-"""The training steps to time. All arms share one model and one optimizer."""
+"""The training steps to time. All arms share one model, and the state of one optimizer."""
 
 import copy
 from collections.abc import Callable
@@ -20,6 +20,12 @@ class Bench:
     optimizer: torch.optim.Optimizer
     forward: Callable[[nn.Module], Tensor]
     labels: Tensor
+
+    def optimizer_to_wrap(self) -> torch.optim.Optimizer:
+        """A wrapper refuses steps that go around it, as those of the other arms would."""
+        twin = type(self.optimizer)(self.model.parameters(), **self.optimizer.defaults)
+        twin.state = self.optimizer.state
+        return twin
 
     def descend(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad()
@@ -80,9 +86,8 @@ def _distill_by_hand(bench: Bench) -> Arm:
 
 def _ours(wrapper: Any, bench: Bench, *, own_loop: bool = False, **settings: Any) -> Arm:
     periodic = wrapper is RetroWrapper and "memory" not in settings
-    opt = wrapper(
-        bench.optimizer, bench.model, **settings, **({"period": None} if periodic else {})
-    )
+    settings |= {"period": None} if periodic else {}
+    opt = wrapper(bench.optimizer_to_wrap(), bench.model, **settings)
     batches: list[dict[str, Tensor]] = [{}]
     if opt.memory:  # Scattered over the table, and revisited, so that samples have a past.
         order = torch.randperm(opt.memory, device=bench.labels.device)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from retroopt import graph_smoothness_loss
@@ -47,6 +48,39 @@ def assert_follows_one_process(kind, model, accumulate=1):
 def trains(kind, scheme, form, folder):
     model = PARALLEL[scheme](h.make_model())
     h.train(h.wrap(kind, model), model, own_half(BATCHES), form)
+    assert_follows_one_process(kind, model)
+
+
+def the_whole_step_on_the_bare_module_syncs(kind, wrapped, folder):
+    model = h.make_model()
+    opt = h.wrap(kind, model) if wrapped == "first" else None
+    parallel = DistributedDataParallel(model)
+    h.train(opt or h.wrap(kind, model), model, own_half(BATCHES), h.whole_step)
+    assert_follows_one_process(kind, parallel)
+
+
+def a_discarded_batch_is_forgotten(scheme, folder):
+    model = PARALLEL[scheme](h.make_model())
+    opt = h.wrap("distill-memory", model)
+    for batch, discarded in zip(own_half(BATCHES), own_half(BATCHES[::-1]), strict=True):
+        h.total_loss(opt, model, discarded).backward()
+        model.zero_grad()
+        h.total_loss(opt, model, batch).backward()
+        opt.step()
+    assert_follows_one_process("distill-memory", model)
+
+
+def zero_redundancy_resumes(kind, folder):
+    model, state = DistributedDataParallel(h.make_model()), [None]
+    for batches in (BATCHES[:4], BATCHES[4:]):
+        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.5)
+        opt = h.wrap(kind, model, zero)
+        if state[0]:
+            opt.load_state_dict(state[0])
+        h.train(opt, model, own_half(batches))
+        opt.consolidate_state_dict()
+        state = [opt.state_dict() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(state)
     assert_follows_one_process(kind, model)
 
 
@@ -120,6 +154,9 @@ def the_snapshot_is_sharded(folder):
 
 
 def what_cannot_work_is_refused(folder):
+    parallel = DistributedDataParallel(h.make_model())
+    with pytest.raises(ValueError, match="only a part"):
+        h.whole_step(h.wrap("retro", parallel.module[0]), None, BATCHES[0])
     with pytest.raises(TypeError, match="FSDP1"):
         h.wrap("retro", FullyShardedDataParallel(h.make_model(), device_id=torch.device("cpu")))
     with pytest.raises(TypeError, match="outermost module"):
@@ -144,6 +181,13 @@ CASES = {
     )
     for check, *arguments in [
         *((trains, k, s, f) for k in h.KINDS for s in PARALLEL for f in (h.own_loop, h.whole_step)),
+        *(
+            (the_whole_step_on_the_bare_module_syncs, k, w)
+            for k in h.KINDS
+            for w in ("first", "last")
+        ),
+        *((a_discarded_batch_is_forgotten, scheme) for scheme in ("ddp", "fsdp2")),
+        *((zero_redundancy_resumes, k) for k in h.KINDS),
         *((accumulates_without_syncing, k, s) for k in h.KINDS for s in ("ddp", "fsdp2")),
         *((resumes, k, s) for k in h.KINDS for s in ("ddp", "fsdp2")),
         *((uneven_batches_give_every_rank_the_same_memory, k) for k in h.KINDS if "memory" in k),

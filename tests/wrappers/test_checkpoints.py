@@ -79,6 +79,24 @@ def test_stored_checkpoints_keep_loading(kind, file, sharded, tmp_path):
     h.assert_same(h.train(opt, model, batches[4:]), h.train_reference(literal, batches))
 
 
+@h.each_kind
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.1"])
+def test_wrappers_that_a_release_pickled_whole_train_on(kind, release):
+    # Our own files: for every kind, (model, wrapper) after four of the batches.
+    model, opt = torch.load(STORED / f"pickled-{release}.pt", weights_only=False)[kind]
+    saved = torch.load(STORED / "format-2.pt", weights_only=True)[kind]
+    literal = h.reference(kind, model, **{"tolerance": None} if release == "0.1.0" else {})
+    literal.model.load_state_dict(saved["start"])
+    batches = saved["batches"]
+    h.assert_same(h.train(opt, model, batches[4:]), h.train_reference(literal, batches))
+
+
+def test_a_saved_norm_outlives_the_new_default():
+    opt = h.wrap("retro", h.make_model())
+    opt.load_state_dict(torch.load(STORED / "format-2.pt", weights_only=True)["retro"]["opt"])
+    assert opt.norm == "l1"
+
+
 def test_the_current_format_has_a_stored_checkpoint():
     version = entry(build("retro")[1].state_dict())["format"]
     assert (STORED / f"format-{version}.pt").exists()

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -46,6 +47,106 @@ def test_an_unseen_sample_adds_nothing(kind):
     term = h.wrap(kind, model, warmup=0).loss(model(x), y, index=index)
     assert term == 0
     assert not torch.autograd.grad(term, model[0].weight)[0].any()
+
+
+@h.each_memory
+def test_rows_with_masked_classes_are_remembered(kind):
+    model, batches = h.make_model(), h.make_batches(9)
+    batches = [(i, x, y % 2) for i, x, y in batches]
+    opt, literal = h.wrap(kind, model), h.reference(kind, model)
+    for owner, mask in ((model, -torch.inf), (literal.model, -1e3)):
+        # A sample is always masked or never, and the masked ones first come in the second batch.
+        unmasked = batches[0][1][:, 0]
+        owner.register_forward_hook(
+            lambda _, x, out, mask=mask: out.masked_fill(
+                ~torch.isin(x[0][:, :1], unmasked) & (torch.arange(3) == 2), mask
+            )
+        )
+    h.assert_same(h.train(opt, model, batches), h.train_reference(literal, batches))
+
+
+def test_a_mask_may_change_between_visits():
+    opt = h.wrap("distill-memory", model := h.make_model(), warmup=0)
+    for masked in (0, 1, 2, 0):
+        output = torch.tensor([[1.0, 2.0, 3.0]]).double() + 0 * model[-1].bias
+        output = output.index_fill(1, torch.tensor(masked), -torch.inf)
+        term = opt.loss(output, None, index=[0], activation="softmax")
+        term.backward(), opt.step()
+        assert term == 0
+        assert model[-1].bias.isfinite().all()
+
+
+@pytest.mark.parametrize("widths", [(3, 3), (3, 2)])
+def test_each_head_has_its_own_table(widths):
+    model, (_, x, y) = h.make_model(), h.make_batches(1)[0]
+    heads = nn.ModuleList(nn.Linear(3, width).double() for width in widths)
+
+    def terms(opt):
+        return [opt.loss(head(model(x)), y % 2, index=torch.arange(8)) for head in heads]
+
+    def build():
+        return h.wrap("distill-memory", model, torch.optim.SGD(model.parameters(), 0), warmup=0)
+
+    opt = build()
+    for _ in range(3):
+        state, opt = opt.state_dict(), build()
+        opt.load_state_dict(state)
+        with torch.no_grad():
+            assert terms(opt) + terms(opt) == pytest.approx([0] * 4, abs=1e-12)
+        sum(terms(opt)).backward()
+        opt.step()
+    heads[1].bias.data[0] += 1
+    with torch.no_grad():
+        first, second = terms(opt)
+    assert abs(first) < 1e-12 < 0.01 < second
+
+
+def test_heads_on_partly_the_same_samples_are_refused():
+    probe, outputs = Probe(), torch.ones(2, 2, requires_grad=True).unbind()
+    probe.opt.loss(outputs[0], None, index=[0, 1])
+    with pytest.raises(ValueError, match="its own rows"):
+        probe.opt.loss(outputs[1], None, index=[1, 2])
+
+
+@h.each_memory
+@pytest.mark.parametrize("form", ["soft", "smoothed", "sigmoid", "two calls"])
+def test_mixup_is_refused(kind, form):
+    model, [(index, x, _)], y = h.make_model(), h.make_batches(1), torch.arange(8) // 3
+    opt = h.wrap(kind, model, activation="sigmoid" if form == "sigmoid" else "softmax")
+    output, fixed = model(x), torch.eye(3).double()[y]
+    fixed = 0.9 * fixed + 0.1 / 3 if form == "smoothed" else fixed
+    opt.loss(output, y if form == "two calls" else fixed, index=index)
+    mixed = y.roll(1) if form == "two calls" else fixed.lerp(fixed.roll(1, 0), 0.3)
+    with pytest.raises(ValueError, match=r"mixup.*snapshot"):
+        opt.loss(output if form == "two calls" else model(x), mixed, index=index)
+
+
+@pytest.mark.parametrize("labels", ["a teacher's", "three votes"])
+def test_fixed_soft_labels_are_no_mixup(labels):
+    model, [(index, x, _)] = h.make_model(), h.make_batches(1)
+    votes = torch.eye(3)[torch.randint(3, (3, 8))].mean(0)
+    soft = votes if labels == "three votes" else torch.randn(8, 3).softmax(1)
+    opt = h.wrap("retro-memory", model, activation="softmax")
+    for _ in range(2):
+        opt.step(
+            lambda net: net(x), target=soft.double(), criterion=nn.CrossEntropyLoss(), index=index
+        )
+    assert opt.last_term > 0
+
+
+@pytest.mark.parametrize("how", ["model", "opt", "data"])
+def test_a_batch_whose_gradients_are_zeroed_is_forgotten(how):
+    model, batches = h.make_model(), h.make_batches(6)
+    opt, literal = h.wrap("distill-memory", model), h.reference("distill-memory", model)
+    for number, batch in enumerate(batches):
+        (h.total_loss(opt, model, batch)).backward()
+        if number != 2:
+            opt.step(), literal.train_on(batch)
+        if how == "data":
+            [parameter.grad.data.zero_() for parameter in model.parameters()]
+        else:
+            {"model": model, "opt": opt}[how].zero_grad(set_to_none=False)
+    h.assert_same(model, literal.model)
 
 
 def test_duplicates_are_averaged_over_the_whole_step_and_read_only_after_it():
@@ -148,3 +249,20 @@ def test_with_index():
     assert WithIndex("abc")[-1] == (2, "c")
     with pytest.raises(TypeError, match="no indices"):
         WithIndex(ChainDataset([]))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *(np.int64(-2), torch.tensor(3), slice(2, None, 3), slice(0), range(2, 5)),
+        *([1, -1], [], np.array([4, 0]), torch.tensor([[1], [2]]), torch.arange(10) > 6),
+    ],
+)
+def test_with_index_takes_what_its_data_set_takes(key):
+    index, (value,) = WithIndex(TensorDataset(torch.arange(10) * 2))[key]
+    assert torch.equal(value, torch.as_tensor(index) * 2)
+
+
+def test_with_index_explains_a_key_that_is_no_position():
+    with pytest.raises(TypeError, match="column's name"):
+        WithIndex({"label": [0, 1]})["label"]

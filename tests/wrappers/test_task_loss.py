@@ -1,0 +1,248 @@
+"""The term counts and weighs positions as the task loss does."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from retroopt import DistillWrapper, RetroWrapper, distillation_loss, retrospective_loss
+from tests import helpers as h
+from tests import reference
+
+WEIGHT = torch.tensor([0.2, 1.0, 5.0]).double()
+X = torch.randn(12, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+Y = torch.arange(12) % 3
+
+
+def aged(wrapper=RetroWrapper, model=None, **settings):
+    """(model, wrapper, the past output on X), where the weights have moved since the snapshot."""
+    model = model or h.make_model()
+    opt = wrapper(torch.optim.SGD(model.parameters(), lr=0), model, **settings)
+    opt.snapshot()
+    past = model(X).detach()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+    return model, opt, past
+
+
+def forward(net):
+    return net(X)
+
+
+def gradients(model, loss=None):
+    if loss is not None:
+        model.zero_grad()
+        loss.backward()
+    return [parameter.grad.clone() for parameter in model.parameters()]
+
+
+def in_each_form(opt, model, target, criterion):
+    """The term's value, from the whole step and from loss()."""
+    opt.loss(model(X), target, forward, criterion=criterion)
+    own = opt.last_term
+    opt.step(forward, target=target, criterion=criterion)
+    torch.testing.assert_close(opt.last_term, own)
+    return own
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("spelling", ["module", "partial", "lambda", "log-likelihood"])
+def test_class_weights_ignore_index_and_reduction(spelling, reduction):
+    options = {"weight": WEIGHT, "ignore_index": 1, "reduction": reduction}
+    criterion = {
+        "module": nn.CrossEntropyLoss(**options),
+        "partial": partial(F.cross_entropy, **options),
+        "lambda": lambda out, y: F.cross_entropy(out, y, **options),
+        "log-likelihood": lambda out, y: F.nll_loss(out.log_softmax(1), y, **options),
+    }[spelling]
+    model, opt, past = aged()
+    weights = WEIGHT[Y] * (Y != 1)
+    total = 0.1 * (reference.retrospective(model(X), past, Y) * weights).sum()
+    expected = total / weights.sum() if reduction == "mean" else total
+    torch.testing.assert_close(in_each_form(opt, model, Y, criterion), expected.detach())
+
+
+def test_a_sum_that_is_divided_again_is_a_mean():
+    model, opt, past = aged()
+    term = in_each_form(opt, model, Y, lambda o, y: F.cross_entropy(o, y, reduction="sum") / 12)
+    torch.testing.assert_close(term, 0.1 * reference.retrospective(model(X), past, Y).mean())
+
+
+def test_an_unreduced_criterion_gives_an_unreduced_term():
+    model, opt, past = aged()
+    term = opt.loss(model(X), Y, forward, criterion=nn.CrossEntropyLoss(WEIGHT, reduction="none"))
+    torch.testing.assert_close(term, 0.1 * WEIGHT[Y] * reference.retrospective(model(X), past, Y))
+
+
+def test_class_weights_on_soft_labels():
+    (model, opt, past), soft = aged(activation="softmax"), torch.randn(12, 3).double().softmax(1)
+    each = 0.1 * retrospective_loss(model(X), past, soft, activation="softmax", reduction="none")
+    term = in_each_form(opt, model, soft, nn.CrossEntropyLoss(WEIGHT))
+    torch.testing.assert_close(term, (each * (soft @ WEIGHT)).mean())
+
+
+def test_pos_weight_and_element_weights():
+    (model, opt, past), labels = aged(activation="sigmoid"), torch.eye(3).double()[Y]
+    each = 0.1 * retrospective_loss(
+        model(X), past, labels, norm="l2", activation="sigmoid", reduction="none"
+    )
+    criterion = nn.BCEWithLogitsLoss(WEIGHT.flip(0), pos_weight=WEIGHT)
+    expected = (each * WEIGHT.flip(0) * WEIGHT.where(labels == 1, 1)).mean()
+    torch.testing.assert_close(in_each_form(opt, model, labels, criterion), expected)
+    transposed = partial(F.binary_cross_entropy_with_logits, weight=WEIGHT[:, None])
+    with pytest.raises(ValueError, match="cannot match"):
+        opt.loss(model(X), labels, forward, criterion=lambda o, y: transposed(o.T, y.T))
+
+
+def test_class_weights_keep_a_rare_classs_recall():
+    y = (torch.arange(4000) % 33 == 0).long()
+    x, recalls = torch.randn(4000, 4) + 0.7 * y[:, None], []
+    criterion = nn.CrossEntropyLoss(1 / y.bincount())
+    for weight in (0, 0.1):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 2)
+        opt = RetroWrapper(torch.optim.SGD(model.parameters(), 0.3), model, weight=weight)
+        for _ in range(150):
+            opt.step(lambda net: net(x), target=y, criterion=criterion)
+        recalls.append(model(x[y == 1]).argmax(1).float().mean().item())
+    assert recalls[0] > 0.7
+    assert recalls[1] == pytest.approx(recalls[0], abs=0.03)
+
+
+@pytest.mark.parametrize("wrapper", [RetroWrapper, DistillWrapper])
+@pytest.mark.parametrize("how", ["own loop", "another view", "indexed", "by hand in step", "twice"])
+def test_padding_that_only_the_task_loss_knows_of_gets_no_gradient(wrapper, how):
+    model, opt, _ = aged(wrapper)
+    output, kept, terms = model(X), Y != 0, 1 + (how == "twice")
+    stated = terms * opt.loss(output, Y, forward, ignore_index=0)
+    expected = gradients(model, F.cross_entropy(output, Y, ignore_index=0) + stated)
+
+    output = model(X)
+    if how == "by hand in step":
+        opt.step(forward, target=Y, criterion=lambda o, y: -o.log_softmax(1)[kept, y[kept]].mean())
+        return torch.testing.assert_close(gradients(model), expected)
+    loss = F.cross_entropy(output[kept], Y[kept])
+    if how == "another view":
+        logits = output.view(2, 6, 3)
+        loss = F.cross_entropy(logits.transpose(1, 2), Y.view(2, 6), ignore_index=0)
+        output = logits.flatten(0, 1)
+    elif how != "indexed":
+        loss = F.cross_entropy(output, Y, ignore_index=0)
+    loss = loss + sum(opt.loss(output, Y, forward) for _ in range(terms))
+    torch.testing.assert_close(gradients(model, loss), expected)
+
+
+@pytest.mark.parametrize("missing", [torch.nan, -999.0, 0.0])
+@pytest.mark.parametrize("whole", [False, True])
+def test_regression_targets_that_are_masked_by_value(missing, whole):
+    model, opt, past = aged(activation="identity")
+    known = torch.rand(12, 3) < 0.6
+    target = torch.randn(12, 3).double().where(known, missing)
+
+    def criterion(output, target):
+        return F.mse_loss(output[known], target[known])
+
+    output = model(X)
+    term = retrospective_loss(
+        output[known], past[known], target[known], norm="l2", activation="identity"
+    )
+    expected = gradients(model, criterion(output, target) + 0.1 * term)
+    if whole:
+        opt.step(forward, target=target, criterion=criterion)
+    else:
+        gradients(model, criterion(output := model(X), target) + opt.loss(output, target, forward))
+    torch.testing.assert_close(gradients(model), expected)
+
+
+@pytest.mark.parametrize("task", ["satisfied hinge", "none", "stated"])
+def test_the_term_is_whole_where_the_task_loss_masks_nothing(task):
+    model, opt, past = aged()
+    model[-1].weight.data *= 8
+    labels = model(X).argmax(1).where(Y > 0, Y)
+    criterion = {
+        "satisfied hinge": lambda out: F.multi_margin_loss(out, labels),
+        "none": lambda out: 0,
+        "stated": lambda out: F.cross_entropy(out[:4], labels[:4]),
+    }[task]
+    assert (F.multi_margin_loss(model(X), labels, reduction="none") == 0).any()
+    term = 0.1 * reference.retrospective(output := model(X), past, labels).mean()
+    expected = gradients(model, criterion(output) + term)
+    stated = {"ignore_index": -100} if task == "stated" else {}
+    term = opt.loss(output := model(X), labels, forward, **stated)
+    torch.testing.assert_close(gradients(model, criterion(output) + term), expected)
+
+
+@pytest.mark.parametrize("activation", ["identity", "sigmoid"])
+def test_the_default_norm_keeps_the_predicted_mean(activation):
+    target, x, model = (
+        (torch.arange(100) < 21).float()[:, None],
+        torch.ones(100, 1),
+        nn.Linear(1, 1),
+    )
+    criterion = F.mse_loss if activation == "identity" else F.binary_cross_entropy_with_logits
+    opt = RetroWrapper(torch.optim.SGD(model.parameters(), 0.2), model, activation=activation)
+    for _ in range(400):
+        opt.step(lambda net: net(x), target=target, criterion=criterion)
+    mean = model(x).mean() if activation == "identity" else model(x).sigmoid().mean()
+    assert mean.item() == pytest.approx(0.21, abs=2e-3)
+
+
+@pytest.mark.parametrize("wrapper", [RetroWrapper, DistillWrapper])
+def test_a_model_that_ends_in_a_sigmoid(wrapper):
+    labels = torch.eye(3).double()[Y]
+    model, opt, _ = aged(wrapper, activation="sigmoid")
+    expected = in_each_form(opt, model, labels, nn.BCEWithLogitsLoss())
+    model, opt, _ = aged(wrapper, h.make_model().append(nn.Sigmoid()), activation="sigmoid")
+    with pytest.raises(ValueError, match=r"through a sigmoid.*BCELoss"):
+        opt.loss(model(X)[:, 0], labels[:, 0], lambda net: net(X)[:, 0])
+    torch.testing.assert_close(in_each_form(opt, model, labels, nn.BCELoss()), expected)
+
+
+def test_probabilities_are_not_taken_for_logits():
+    logits = torch.randn(12, 3, requires_grad=True)
+    with pytest.raises(ValueError, match=r"through a softmax.*log\(\)"):
+        distillation_loss(logits.softmax(1), logits.softmax(1), Y)
+
+
+@pytest.mark.parametrize("squash", [partial(F.softmax, dim=1), torch.sigmoid])
+def test_a_model_that_squashes_only_in_eval_mode(squash):
+    class Squashing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if self.training else squash(super().forward(x))
+
+    model, opt, _ = aged(DistillWrapper, Squashing(5, 3).double())
+    with pytest.raises(ValueError, match="past_mode='train'"):
+        opt.loss(model(X)[:6], Y[:6], lambda net: net(X)[torch.arange(6)])
+    model, opt, past = aged(DistillWrapper, Squashing(5, 3).double(), past_mode="train")
+    expected = reference.distillation(model(X), past, tolerance=0.1).mean()
+    torch.testing.assert_close(opt.loss(model(X), Y, forward), expected)
+
+
+@pytest.mark.parametrize(
+    ("length", "target"),
+    [(3, Y.view(4, 3)), (4, None), (4, torch.eye(3).double()[Y].view(3, 4, 3))],
+)
+def test_classes_that_come_last_are_refused(length, target):
+    model, opt, _ = aged(DistillWrapper, activation="softmax")
+    tokens = X.view(-1, length, 5)
+    with pytest.raises(ValueError, match="classes may come last"):
+        opt.loss(model(tokens), target, lambda net: net(tokens))
+
+
+def test_classes_in_dimension_1_may_equal_the_length():
+    model, opt, past = aged(DistillWrapper)
+    tokens = X.view(4, 3, 5)
+    term = opt.loss(model(tokens).mT, Y.view(4, 3), lambda net: net(tokens).mT)
+    torch.testing.assert_close(term, reference.distillation(model(X), past, tolerance=0.1).mean())
+
+
+def test_large_logits_under_save_on_cpu():
+    output, past = torch.randn(2, 84, 50_257)
+    labels, output = torch.randint(50_257, (84,)), output.clone().requires_grad_()
+    with torch.autograd.graph.save_on_cpu():
+        (ours,) = torch.autograd.grad(distillation_loss(output, past, labels), output)
+    (literal,) = torch.autograd.grad(reference.distillation(output, past).mean(), output)
+    torch.testing.assert_close(ours, literal, atol=1e-9, rtol=1e-3)
