@@ -1,17 +1,21 @@
 """Find a data file, or fetch it from its publisher."""
 
+from http.client import HTTPException
 from pathlib import Path
+from urllib.request import urlretrieve
 
-from torchvision.datasets.utils import download_url, extract_archive
+from torchvision.datasets.utils import extract_archive
 
 
 def fetched(path: Path, url: str) -> Path:
     if not path.exists():
         unfinished = path.with_name(path.name + ".part")
-        unfinished.unlink(missing_ok=True)
         try:
-            download_url(url, path.parent, unfinished.name)
-        except OSError as error:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            urlretrieve(url, unfinished)  # Unlike torchvision's download, it checks the length.
+        except (OSError, HTTPException) as error:
+            if unfinished.exists():
+                unfinished.unlink()
             raise FileNotFoundError(
                 f"{path} is missing and could not be downloaded ({error}). Save {url} there, or "
                 "name another folder with --data-dir."

@@ -50,7 +50,13 @@ def meld(folder: Path) -> Splits:
 
 def emobank(folder: Path) -> Splits:
     """The targets are valence, arousal and dominance, less the middle of their scale."""
-    rows = _rows(fetched(folder / "emobank" / "emobank.csv", _EMOBANK), ("split", "text", *"VAD"))
+    path = fetched(folder / "emobank" / "emobank.csv", _EMOBANK)
+    rows = _rows(path, ("split", "text", *"VAD"))
+    if (found := {row["split"] for row in rows}) != set(_PARTS):
+        raise ValueError(
+            f"{path} has the splits {sorted(found)}, where {list(_PARTS)} were expected. Remove it "
+            "to download it again."
+        )
     parts = [[row for row in rows if row["split"] == part] for part in _PARTS]
     encode = _encoder([row["text"] for row in parts[0]], 300)
 
@@ -79,7 +85,14 @@ def _rows(path: Path, columns: Sequence[str]) -> list[Row]:
         reader = csv.DictReader(file)
         if missing := [name for name in columns if name not in (reader.fieldnames or ())]:
             raise ValueError(f"{path} lacks the columns {missing}. Remove it to download it again.")
-        return list(reader)
+        rows = list(reader)
+    for number, row in enumerate(rows, 1):
+        if None in row or None in row.values():  # How DictReader marks extra and missing fields.
+            raise ValueError(
+                f"Row {number} of {path} does not have a field for each column. Remove the file to "
+                "download it again."
+            )
+    return rows
 
 
 def _encoder(texts: list[str], size: int) -> Callable[[list[str]], Tensor]:

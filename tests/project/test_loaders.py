@@ -2,9 +2,14 @@
 
 import csv
 import io
+import itertools
 import pickle
 import tarfile
+import threading
 import zipfile
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.request import urlretrieve
 
 import numpy as np
 import pytest
@@ -14,6 +19,7 @@ from PIL import Image
 from torchvision import datasets
 
 from benchmarks.data import few_shot, files, graphs, images, speech, text
+from tests.compare.test_command_line import write_fashion_mnist
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +27,7 @@ def _offline(monkeypatch):
     def refuse(url, *_):
         raise OSError("offline")
 
-    monkeypatch.setattr(files, "download_url", refuse)
+    monkeypatch.setattr(files, "urlretrieve", refuse)
 
 
 def picture(value, format="PNG"):
@@ -60,6 +66,82 @@ def labels(splits):
 def test_a_missing_file_names_its_place_and_source(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"emobank\.csv.*Save https://.* there"):
         text.emobank(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("header", "body"),
+    [(("Content-Length", "1000"), b""), (("Transfer-Encoding", "chunked"), b"3e8\r\n")],
+)
+def test_a_download_that_drops_is_not_kept(header, body, tmp_path, monkeypatch):
+    class Server(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body + replies.pop(0))
+
+    replies = [b"x" * 400, b"x" * 1000 + b"\r\n0\r\n\r\n" * bool(body)]
+    monkeypatch.setattr(files, "urlretrieve", urlretrieve)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(
+            target=lambda: [server.handle_request() for _ in "12"], daemon=True
+        ).start()
+        path, url = tmp_path / "new/rows.csv", f"http://127.0.0.1:{server.server_port}/rows.csv"
+        with pytest.raises(FileNotFoundError, match="could not be downloaded"):
+            files.fetched(path, url)
+        assert not any(path.parent.iterdir())
+        assert files.fetched(path, url).read_bytes() == b"x" * 1000
+
+
+@pytest.mark.parametrize("given", ["", "FashionMNIST", "FashionMNIST/raw"])
+def test_fashion_mnist_in_torchvisions_layout(given, tmp_path):
+    write_fashion_mnist(tmp_path / "FashionMNIST/raw")
+    assert [len(split.labels) for split in images.fashion_mnist(tmp_path / given)] == [22, 2, 24]
+
+
+def write_class_folders(root, classes, each):
+    for part, label, number in itertools.product(("train", "test"), range(classes), range(each)):
+        write(root / f"{part}/class-{label:03}/{number}.png", picture(label))
+
+
+@pytest.mark.parametrize(
+    ("name", "load", "classes", "side"),
+    [
+        ("cifar-10", partial(images.cifar, 10), 10, 32),
+        ("cifar-100", partial(images.cifar, 100), 100, 32),
+        ("svhn", images.svhn, 10, 32),
+        ("tiny-imagenet", images.tiny_imagenet, 200, 64),
+    ],
+)
+def test_a_folder_of_images_for_each_class(name, load, classes, side, tmp_path):
+    write_class_folders(tmp_path / name, classes, 1)
+    for hidden in ("train/.ipynb_checkpoints/0.png", "test/class-000/._0.png"):
+        write(tmp_path / name / hidden, b"not an image")
+    splits = load(tmp_path)
+    assert splits.test.inputs.shape == (classes, 3, side, side)
+    assert all(split.inputs[:, 0, 0, 0].tolist() == split.labels.tolist() for split in splits)
+
+
+def test_the_held_out_images_are_not_all_of_the_last_class(tmp_path):
+    write_class_folders(tmp_path, 3, 40)
+    assert set(images.class_folders(tmp_path, 3, 9).validation.labels.tolist()) == {0, 1, 2}
+
+
+def test_faulty_class_folders_are_named(tmp_path):
+    write_class_folders(tmp_path, 2, 1)
+    with pytest.raises(ValueError, match=r"same 3 folders.*have 2 and 2\. "):
+        images.class_folders(tmp_path, 3, 9)
+    write(tmp_path / "test/class-001/0.png", picture(0)[:45])
+    with pytest.raises(ValueError, match=r"0\.png is not a readable image"):
+        images.class_folders(tmp_path, 2, 9)
+    (tmp_path / "test/class-001").rename(tmp_path / "test/dog")
+    with pytest.raises(ValueError, match="'class-001' is in only one"):
+        images.class_folders(tmp_path, 2, 9)
+
+
+def test_augmentation_follows_the_images_to_their_device():
+    assert images.shift_and_flip(torch.empty(4, 3, 8, 8, device="meta")).is_meta
 
 
 @pytest.mark.parametrize(("classes", "source"), [(10, datasets.CIFAR10), (100, datasets.CIFAR100)])
@@ -178,6 +260,10 @@ def test_emobank(tmp_path):
     rows = [(part, 4, 3, 1, words) for words, part in parts.items()]
     write(tmp_path / "emobank/emobank.csv", table(("split", *"VAD", "text"), *rows))
     assert labels(text.emobank(tmp_path)) == [[[1, 0, -2]] * 2, [[1, 0, -2]], [[1, 0, -2]]]
+    for row, fault in ((("val", 3, 3, 3, "Hm"), "has the splits .*'val'"), (("dev", 3), "Row 5 ")):
+        write(tmp_path / "emobank/emobank.csv", table(("split", *"VAD", "text"), *rows, row))
+        with pytest.raises(ValueError, match=fault):
+            text.emobank(tmp_path)
     write(tmp_path / "emobank/emobank.csv", b"split;V;A;D;text\n")
     with pytest.raises(ValueError, match="lacks the columns"):
         text.emobank(tmp_path)
