@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from retroopt._audit.audit import LabelAudit
+from retroopt._audit.result import AuditResult
 from retroopt._compare.arms import DEFAULT_ARMS, RIVAL_ARMS, Arm, Wrap, memory_arms
 from retroopt._compare.run import Run, UsageError
 from retroopt._data import WithIndex
@@ -27,8 +29,10 @@ __all__ = [
     "DEFAULT_ARMS",
     "RIVAL_ARMS",
     "Arm",
+    "AuditResult",
     "DistillWrapper",
     "GraphSmoothnessLoss",
+    "LabelAudit",
     "LabelSmoothing",
     "RetroWrapper",
     "Run",

@@ -1,0 +1,1 @@
+"""Find wrong labels from the outputs of a training run."""

@@ -1,0 +1,169 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from retroopt import LabelAudit
+from retroopt._audit import backlog
+from retroopt._audit.intake import Batch
+from retroopt._audit.visits import holds_probabilities, summarised
+from tests.audit.runs import SAMPLES, WRONG, assert_same_state, batches, fed
+
+OUTPUT, Y, INDEX = batches()[0]
+
+
+@pytest.mark.parametrize(
+    ("batch", "error", "message"),
+    [
+        ((OUTPUT, Y, INDEX + SAMPLES), ValueError, r"outside the range 0 to 299.*len\(dataset\)"),
+        ((OUTPUT, Y, INDEX - SAMPLES), ValueError, "index holds -"),
+        ((OUTPUT, Y, INDEX.float()), TypeError, "index must hold integers"),
+        ((OUTPUT, Y, INDEX > 9), TypeError, "For a mask"),
+        ((OUTPUT, Y, INDEX[1:]), ValueError, r"index has shape \(49,\)"),
+        ((OUTPUT, Y, None), TypeError, "WithIndex"),
+        ((OUTPUT, Y, torch.arange(50)), ValueError, "came with label .* not in the batch"),
+        ((OUTPUT, (Y + 1) % 5, INDEX), ValueError, f"Sample {INDEX[0]} came with label {Y[0]} and"),
+        ((OUTPUT, Y + 1, INDEX), ValueError, "labels holds 5, but output has the classes 0 to 4"),
+        ((OUTPUT, Y - 1, INDEX), ValueError, "labels holds -1.*ignore_index"),
+        ((OUTPUT, OUTPUT.softmax(1), INDEX), TypeError, "Soft, mixed and multiple labels"),
+        ((OUTPUT, F.one_hot(Y), INDEX), TypeError, r"argmax\(1\)"),
+        ((OUTPUT, ["cat"] * 50, INDEX), TypeError, "class numbers"),
+        ((OUTPUT[:, None], Y, INDEX), ValueError, "tokens or pixels"),
+        ((OUTPUT.repeat(1, 2), Y, INDEX), ValueError, "earlier outputs had 5"),
+        ((OUTPUT.argmax(1), Y, INDEX), TypeError, "not predicted classes"),
+        (({"logits": OUTPUT}, Y, INDEX), TypeError, r"\.logits"),
+    ],
+)
+def test_a_bad_batch_is_refused_and_nothing_is_lost(batch, error, message):
+    audit = fed(batches()[:9])
+    with pytest.raises(error, match=message):
+        audit.update(*batch)
+    assert_same_state(fed(batches()[9:], audit), fed(batches()))
+
+
+def test_two_labels_for_one_sample_in_its_first_batch():
+    audit = LabelAudit(SAMPLES)
+    with pytest.raises(ValueError, match="Sample 3 came with label"):
+        audit.update(OUTPUT[:3], [4, 0, 1], [2, 3, 3])
+    assert_same_state(audit, LabelAudit(SAMPLES))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_probabilities_are_refused_and_their_logarithms_are_not(dtype):
+    with pytest.raises(ValueError, match="holds probabilities"):
+        LabelAudit(SAMPLES).update(OUTPUT.softmax(1).to(dtype), Y, INDEX)
+    audit = fed((output.log_softmax(1).to(dtype), *rest) for output, *rest in batches())
+    assert torch.equal(audit.compute().flagged, WRONG)
+
+
+def test_bad_settings_and_an_empty_record():
+    with pytest.raises(TypeError, match="samples must be an integer"):
+        LabelAudit(range(5))
+    with pytest.raises(TypeError, match="in the order of the classes"):
+        LabelAudit(5, class_names={"cat": 0})
+    with pytest.raises(ValueError, match="5 classes, but class_names has 2"):
+        fed(batches(), class_names=["cat", "dog"])
+    with pytest.raises(RuntimeError, match="Call update"):
+        LabelAudit(5).compute()
+
+
+def test_lists_arrays_small_integers_and_empty_batches():
+    audit = LabelAudit(SAMPLES)
+    for number, (output, labels, index) in enumerate(batches()):
+        audit.update(output[:0], [], [])
+        if number % 2:
+            audit.update(output.double(), labels.byte(), index.short())
+        else:
+            audit.update(output.requires_grad_(), labels.tolist(), index.numpy())
+    assert_same_state(audit, fed(batches()), 1e-6)
+
+
+def test_the_caller_may_reuse_its_tensors():
+    audit = LabelAudit(SAMPLES)
+    for output, labels, index in batches():
+        audit.update(output, labels, index.numpy())
+        for tensor in (output, labels, index):
+            tensor.zero_()
+    assert_same_state(audit, fed(batches()))
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_one_logit_is_two_classes(shape):
+    one = [(output[:, 0] - 4, labels == 0, index) for output, labels, index in batches()]
+    two = [(torch.stack([0 * logit, logit], 1), y.long(), index) for logit, y, index in one]
+    assert_same_state(fed((logit.view(shape), *rest) for logit, *rest in one), fed(two))
+
+
+def test_ignored_rows_and_overflows_are_left_out():
+    audit = fed(batches())
+    audit.update(OUTPUT[:2], [-100, -100], [0, -1])
+    audit.update(torch.tensor([[torch.nan], [torch.inf]]).expand(2, 5), Y[:2], INDEX[:2])
+    result = audit.compute()
+    assert torch.equal(result.score, fed(batches()).compute().score)
+    assert "not finite: 2." in str(result)
+
+
+def test_masked_classes():
+    masked = [(o.index_fill(1, torch.tensor(4), -torch.inf), *rest) for o, *rest in batches()]
+    result = fed(masked).compute()
+    assert result.score.isfinite().all()
+    assert 4 not in result.alternative
+
+
+def test_inference_mode_autocast_and_another_default_device():
+    run = batches()
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+        audit = fed(run[:12])
+        str(audit.compute())
+    assert_same_state(fed(run[12:], audit), fed(run), 1e-6)
+
+
+def test_inside_a_compiled_step():
+    audit = LabelAudit(SAMPLES)
+
+    @torch.compile(backend="eager")
+    def step(output, labels, index):
+        audit.update(output + 0, labels, index)
+
+    for batch in batches():
+        step(*batch)
+    assert_same_state(audit, fed(batches()))
+
+
+def test_the_work_on_a_device_reads_no_value():
+    batch = Batch(OUTPUT.to("meta"), Y.to("meta"), INDEX)  # Reading from this device raises.
+    assert summarised(batch).loss.is_meta
+    assert holds_probabilities(batch.output).is_meta
+
+
+class Elsewhere(torch.Tensor):
+    is_cpu = False
+
+
+def test_a_slow_device_is_never_waited_for_and_its_bad_batch_is_reported_later(monkeypatch):
+    waits = []
+    event = SimpleNamespace(query=lambda: bool(waits), synchronize=lambda: waits.append(1))
+    expected = fed(batches()).state_dict()
+    monkeypatch.setattr(
+        backlog,
+        "to_host",
+        lambda tensors, _: ([t.as_subclass(torch.Tensor) for t in tensors], event),
+    )
+    run = [*batches()[:9], (OUTPUT, Y + 9, INDEX), *batches()[9:]]
+    audit = fed((output, labels.as_subclass(Elsewhere), index) for output, labels, index in run)
+    assert not waits
+    with pytest.raises(ValueError, match=r"An earlier batch was left out.*labels holds 13"):
+        audit.compute()
+    torch.testing.assert_close(audit.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu():
+    run = [(output.cuda(), y.cuda(), index) for output, y, index in batches(size=5)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        audit = fed(run)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_state(audit, fed(batches()), 1e-3)
