@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -41,11 +41,13 @@ def batches_recorded(
     def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
             _COMPILED[train_name] = True
-        elif torch.is_grad_enabled() and not modules.isdisjoint(map(id, module.modules())):
-            tensors = list(_data(inputs))
-            if tensors:
-                digests[str(step)] = _digest(tensors)
-                listening.close()
+            return
+        trains = torch.is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if trains and not modules.isdisjoint(map(id, module.modules())):
+            with suppress(RuntimeError):  # Under torch.func, a tensor has no values to read.
+                if tensors := list(_data(inputs)):
+                    digests[str(step)] = _digest(tensors)
+                    listening.close()
 
     def count(stepped: Optimizer, *_: object) -> None:
         nonlocal step

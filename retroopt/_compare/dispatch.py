@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -34,7 +35,9 @@ def dispatch(
         initargs=(uuid.uuid4(),),
     )
     calls = map(joblib.delayed(_call), itertools.repeat(shipment), numbers)
-    with _termination_as_exit(), parallel:
+    with _termination_as_exit(), warnings.catch_warnings(), parallel:
+        # After a refusal, joblib would add advice on its own iterators.
+        warnings.filterwarnings("ignore", r"\d+ tasks", module="joblib")
         for first in calls:
             # A backend that answers only at the end gets a round at a time, to save as it goes.
             rest = None if streams else joblib.effective_n_jobs(n_jobs) - 1

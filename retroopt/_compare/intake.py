@@ -78,8 +78,8 @@ class Intake:
         seeds = sorted(set(own.values()))[:_SEEDS_TO_GIVE_UP]
         if all(number in self.runs for number, seed in own.items() if seed in seeds):
             raise RuntimeError(
-                f"Arm {run.arm!r} crashed in every run of seeds {seeds}. Mend it, or leave it out "
-                f"of arms. The last error:\n\n{str(run.error).rstrip()}"
+                f"Arm {run.arm!r} crashed in every run of seeds {seeds}. The last error:\n\n"
+                + str(run.error).rstrip()
             )
 
 

@@ -89,6 +89,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     homes: Mapping[int, Place]
 
     def persistent_id(self, value: object) -> Place | None:
+        # cloudpickle fails on a module of its own class, such as torch.backends.cudnn.
+        if issubclass(type(value), ModuleType) and type(value) is not ModuleType:
+            return next(((name,) for name, m in sys.modules.copy().items() if m is value), None)
         return self.homes.get(id(value))
 
 

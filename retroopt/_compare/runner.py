@@ -1,5 +1,6 @@
 """Run a comparison."""
 
+import pickle
 import platform
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -158,6 +159,11 @@ def _run_the_rest(
         with tqdm(total=total, initial=len(intake.runs), unit="run", disable=not progress) as bar:
             dispatch(shipment, intake.waiting(), n_jobs, finished)
     except BaseException as error:
+        if isinstance(error, pickle.PicklingError):
+            error.add_note(
+                "train uses an object that cannot be sent to a worker, such as an open file or a "
+                "logger's writer. Create it inside train, or pass n_jobs=1."
+            )
         done = sum(run.error is None for run in intake.runs.values())
         if saved and done and not isinstance(error, UsageError):
             _say(

@@ -35,11 +35,22 @@ _SETTINGS: list[_Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, _set_default_device),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    *map(_backend_flag, ("fp32_precision", "cuda.matmul.fp32_precision", "mkldnn.enabled")),
+    # The older TF32 switches come first, since they also write the newer ones.
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    *map(_backend_flag, ("cudnn.allow_tf32", "mkldnn.enabled")),
+    *map(_backend_flag, ("fp32_precision", "cuda.matmul.fp32_precision")),
     *(_backend_flag(f"mkldnn.{kind}.fp32_precision") for kind in ("matmul", "conv", "rnn")),
     *(_backend_flag(f"cudnn.{kind}.fp32_precision") for kind in ("conv", "rnn")),
     *(_backend_flag(f"cudnn.{name}") for name in ("enabled", "benchmark", "deterministic")),
 ]
+
+
+def _value_of(read: Callable[[], Any]) -> Any:
+    """None for an older TF32 switch that a newer one has overruled: torch refuses to read it."""
+    try:
+        return read()
+    except RuntimeError:
+        return None
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ class Shipment:
         parts = module_state.pack(own_modules(self.train), (self.train, self.jobs))
         start_method = multiprocessing.get_start_method(allow_none=True)
         start_method = start_method or multiprocessing.get_all_start_methods()[0]
-        settings = [read() for read, _ in _SETTINGS]
+        settings = [_value_of(read) for read, _ in _SETTINGS]
         return np.frombuffer(pickle.dumps((settings, start_method, *parts)), np.uint8)
 
 
@@ -79,7 +90,7 @@ def _run_packed(packed: np.ndarray[Any, Any], number: int) -> tuple[int, Outcome
                     "files have changed, restart this program and any cluster. Or pass n_jobs=1."
                 ) from error
             for (read, write), value in zip(_SETTINGS, settings, strict=True):
-                if read() != value:
+                if value not in (None, _value_of(read)):
                     write(value)
             outcome = execute(train, jobs[number])
             # A module that train itself imported has run without its values, this one time.

@@ -23,7 +23,7 @@ _FINDINGS: dict[Verdict, str] = {
 
 
 def conclusion(rows: Sequence[Row], other_rows: OtherRows, rules: Rules) -> str:
-    """One sentence. It names any other metric on which a winner did worse."""
+    """One sentence. It names any other metric on which a winner did worse, and any failures."""
     clauses = [
         f"{arms} {finding}"
         for verdict, finding in _FINDINGS.items()
@@ -37,6 +37,8 @@ def conclusion(rows: Sequence[Row], other_rows: OtherRows, rules: Rules) -> str:
             catches.append(f"{_arms(losers, rows)} did worse on {metric}")
     if catches:
         clauses[0] += f", but {_listed(catches)}"
+    if failing := _arms([row for row in rows if row.failed], rows):
+        clauses.append(f"{failing} had runs that failed")
     seeds = f"{rows[0].seeds} seed{'s' * (rows[0].seeds > 1)}"
     return f"Against {rules.baseline} on {rules.metric}, over {seeds}: {'; '.join(clauses)}."
 

@@ -73,14 +73,15 @@ def fashion_mnist(folder: Path = DEBIAN_FASHION_MNIST) -> Splits:
 
 def _read_idx(folder: Path, stem: str, dimensions: int) -> Tensor:
     name = f"{stem}-idx{dimensions}-ubyte"
-    # Browsers unpack downloads, and torchvision keeps them two folders down.
-    places = (folder, folder / "FashionMNIST" / "raw")
-    candidates = (place / f"{name}{suffix}" for place in places for suffix in (".gz", ""))
+    # Browsers unpack downloads, some archivers put a dot in the name, and torchvision has folders.
+    places = (folder, folder / "raw", folder / "FashionMNIST" / "raw")
+    names = (f"{name}.gz", name, name.replace("-idx", ".idx"))
+    candidates = (place / each for place in places for each in names)
     path = next(filter(Path.is_file, candidates), None)
     if path is None:
         raise FileNotFoundError(f"{folder} has no {name}.gz. {_GET_FASHION_MNIST}.")
     try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix else path.read_bytes()
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         magic, *shape = struct.unpack_from(f">{dimensions + 1}I", content)
         values = np.frombuffer(content, np.uint8, offset=4 * (dimensions + 1))
         if magic != 0x800 + dimensions or not 0 < len(values) == math.prod(shape):

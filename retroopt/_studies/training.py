@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 from retroopt._compare.arms import Wrap
 from retroopt._studies.angles import AngleLog
 from retroopt._studies.data import Split, Splits
+from retroopt._wrappers.rivals import WeightAverage
 
 NESTEROV = "nesterov"
 PRESETS: dict[str, dict[str, Any]] = {
@@ -103,8 +104,7 @@ def fit(
         opt.step(lambda net, x=x: net(x), target=y, criterion=criterion, index=index)
         schedule.step()
         if step in report_at:
-            # Outside a comparison, only a weight average has past weights.
-            with getattr(opt, "past_weights", nullcontext)():
+            with opt.past_weights() if isinstance(opt, WeightAverage) else nullcontext():
                 scores = _scores(model, data, nll=recipe.nll)
             yield scores | angles.report()
 

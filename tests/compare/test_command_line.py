@@ -14,12 +14,13 @@ from tests import helpers as h
 QUICK = ["--seeds", "1", "--steps", "14", "--jobs", "1"]
 
 
-def write_fashion_mnist(folder, suffix=".gz"):
+def write_fashion_mnist(folder, suffix=".gz", joint="-"):
     folder.mkdir(parents=True, exist_ok=True)
     for part in ("train", "t10k"):
         files = {
-            "images-idx3": struct.pack(">4I", 0x803, 24, 28, 28) + bytes(range(28)) * 28 * 24,
-            "labels-idx1": struct.pack(">2I", 0x801, 24) + bytes(range(8)) * 3,
+            f"images{joint}idx3": struct.pack(">4I", 0x803, 24, 28, 28)
+            + bytes(range(28)) * 28 * 24,
+            f"labels{joint}idx1": struct.pack(">2I", 0x801, 24) + bytes(range(8)) * 3,
         }
         for name, content in files.items():
             packed = gzip.compress(content) if suffix else content
@@ -77,9 +78,10 @@ def test_angles_on_one_sample():
     assert log.report() == pytest.approx(expected, abs=0.1)
 
 
-@pytest.mark.parametrize(("place", "suffix"), [(".", ".gz"), (".", ""), ("FashionMNIST/raw", "")])
-def test_fashion_mnist_as_users_have_it(tmp_path, place, suffix):
-    write_fashion_mnist(tmp_path / place, suffix)
+@pytest.mark.parametrize("place", [".", "raw", "FashionMNIST/raw"])
+@pytest.mark.parametrize(("suffix", "joint"), [(".gz", "-"), ("", "-"), ("", ".")])
+def test_fashion_mnist_as_users_have_it(tmp_path, place, suffix, joint):
+    write_fashion_mnist(tmp_path / place, suffix, joint)
     splits = data.fashion_mnist(tmp_path)
     assert [len(split.labels) for split in splits] == [22, 2, 24]
     assert splits.test.inputs[3, 0, 5].tolist() == list(range(28))

@@ -119,15 +119,22 @@ def saved_and_copied(model):
     return model
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+def mapped(model):
+    torch.func.vmap(model)(X)
+    return model
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:`torch.jit.trace")
 @pytest.mark.parametrize(
     "prepare",
     [
         saved_and_copied,
+        mapped,
+        partial(torch.jit.trace, example_inputs=X),
         partial(torch.compile, backend="eager", fullgraph=True),
         lambda model: torch.compile(lambda x: model(x), backend="eager", fullgraph=True),
     ],
-    ids=["saved", "compiled", "in a compiled function"],
+    ids=["saved", "under vmap", "traced", "compiled", "in a compiled function"],
 )
 def test_watching_the_batches_changes_nothing(prepare):
     run = partial(compare, arms={"twin": PLAIN}, seeds=6)

@@ -107,6 +107,7 @@ def test_failed_runs_are_counted_and_shown():
     result = compare(scripted(report), arms=ONE_ARM, seeds=3)
     assert [run.status for run in result.runs[:3]] == ["crashed", "finished", "diverged"]
     assert "2/3" in str(result)
+    assert result.conclusion.endswith("; plain and retrospective had runs that failed.")
     assert "Failed: 1 of plain: ZeroDivisionError: division by zero (test_runner.py:" in str(result)
 
 

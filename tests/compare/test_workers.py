@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 from functools import partial
 
@@ -131,6 +132,7 @@ from config import augmentation
 
 def train(seed, wrap, noise):
     augmentation["noise"] = noise
+    tf32 = torch.backends.cuda.matmul.allow_tf32 + 2 * torch.backends.cudnn.allow_tf32
     act = getattr(torch.nn, config.activation())()
     width = config.WIDTH + importlib.import_module("late").EXTRA
     model = torch.nn.Sequential(torch.nn.Linear(5, width), act, torch.nn.Linear(width, 5))
@@ -141,7 +143,7 @@ def train(seed, wrap, noise):
         for x, y in data.loader:
             opt.step(lambda net: net(x), target=y, criterion=F.cross_entropy)
         scheduler.step()
-        yield {"loss": F.cross_entropy(model(x), y) + odds.total()}
+        yield {"loss": F.cross_entropy(model(x), y) + odds.total() + tf32}
 
 def table(n_jobs):
     result = retroopt.compare(
@@ -169,6 +171,8 @@ if __name__ == "__main__":
             importlib.reload(config)
             edit("Softsign", "Sigmoid")  # Edited and not reloaded: this process has Softsign.
             torch.set_default_dtype(torch.float64)
+            torch.set_float32_matmul_precision("high")
+            torch.backends.cudnn.allow_tf32 = False
             os.environ["BOOST"] = "3"
             tables += [table(2), table(1)]
     print(json.dumps(tables))
@@ -204,6 +208,11 @@ def test_a_worker_that_the_system_kills_is_no_loss_for_its_arm(tmp_path, capsys)
         run(n_jobs=2)
     assert "run it again with resume=True" in capsys.readouterr().err
     assert {run.status for run in run(resume=True).runs} == {"finished"}
+
+
+def test_an_object_that_cannot_reach_a_worker_is_named(tmp_path):
+    with open(tmp_path / "log", "w") as log, pytest.raises(pickle.PicklingError, match="n_jobs=1"):
+        compare(lambda seed, wrap: print(file=log), n_jobs=2)
 
 
 def test_a_dask_cluster():
