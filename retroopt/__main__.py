@@ -33,6 +33,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.add_argument("--data", choices=("digits", "fashion-mnist"))
         parser.add_argument("--data-dir", type=_folder, help="the folder with Fashion-MNIST")
         parser.set_defaults(seeds=5)
+        steps = "300; on Fashion-MNIST 70,000"
     else:
         parser = _Parser(
             "python -m retroopt",
@@ -40,11 +41,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
             epilog="For the paper's studies, see `python -m retroopt ablate --help`.",
         )
         parser.set_defaults(study=None, data_dir=None, seeds=30)
+        steps = "150"
     parser.set_defaults(data="digits", out="retroopt-results")
     parser.add_argument("--seeds", type=_count, help="paired seeds (default: %(default)s)")
-    parser.add_argument(
-        "--steps", type=_count, help="steps a run (default: 300; on Fashion-MNIST 70,000)"
-    )
+    parser.add_argument("--steps", type=_count, help=f"steps a run (default: {steps})")
     parser.add_argument("--jobs", type=_count, default=2, help="runs at a time (default: 2)")
     parser.add_argument(
         "--out", type=_folder, help="the folder for the report and the runs (default: %(default)s)"

@@ -155,8 +155,15 @@ def _run_the_rest(
         bar.update()
 
     shipment, total = Shipment(train, [one.job for one in to_run]), len(to_run)
+    bar = tqdm(
+        total=total,
+        initial=len(intake.runs),
+        unit="run",
+        disable=not progress,
+        mininterval=0.1 if sys.stderr.isatty() else 10,  # A log keeps every refresh.
+    )
     try:
-        with tqdm(total=total, initial=len(intake.runs), unit="run", disable=not progress) as bar:
+        with bar:
             dispatch(shipment, intake.waiting(), n_jobs, finished)
     except BaseException as error:
         if isinstance(error, pickle.PicklingError):

@@ -48,7 +48,7 @@ def seeds_to_decide(
     """The seeds at which four intervals in five would exclude zero, or lie within the margin."""
     # A row is undecided more often when its mean fell short of the truth, and a mean near zero
     # would ask for seeds without end. Part of its variance makes up for both.
-    size = math.sqrt(mean**2 + deviation**2 / count / 3)
+    size = math.sqrt(mean**2 + 2 / 3 * deviation**2 / count)
     distance = max(size, (margin or 0) - size)
 
     def enough(seeds: int) -> bool:

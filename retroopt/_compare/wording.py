@@ -34,9 +34,11 @@ def conclusion(rows: Sequence[Row], other_rows: OtherRows, rules: Rules) -> str:
     for metric, others in other_rows.items():
         losers = [r for r in others if r.verdict == "worse" and (r.arm, r.grid) in winners]
         if losers:
-            catches.append(f"{_arms(losers, rows)} did worse on {metric}")
+            who = "" if len(losers) == len(winners) else f"{_arms(losers, rows)} did "
+            catches.append((bool(who), f"{who}worse on {metric}"))
     if catches:
-        clauses[0] += f", but {_listed(catches)}"
+        # Those with no subject come first, where they follow the winners.
+        clauses[0] += f", but {_listed([catch for _, catch in sorted(catches)])}"
     if failing := _arms([row for row in rows if row.failed], rows):
         clauses.append(f"{failing} had runs that failed")
     seeds = f"{rows[0].seeds} seed{'s' * (rows[0].seeds > 1)}"

@@ -38,10 +38,10 @@ class Study:
 
 def overview(samples: int) -> Study:
     return Study(
-        "Plain training against each wrapper and its rivals",
+        "Plain training against wrappers and rivals",
         {**DEFAULT_ARMS, **memory_arms(samples), **RIVAL_ARMS},
         margin=0.25,  # In points of error: about a tenth of plain's.
-        changes={"optimizer": "adam", "lr": 0.03, "cosine": True, "nll": True},
+        changes={"optimizer": "adam", "lr": 0.03, "cosine": True, "batch_size": 64, "nll": True},
     )
 
 

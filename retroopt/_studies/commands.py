@@ -11,7 +11,8 @@ from retroopt._studies.training import Recipe
 
 def run(options: Namespace) -> None:
     if options.data == "digits":
-        splits, recipe = data.digits(), Recipe(models.mlp, options.steps or 300)
+        steps = options.steps or (300 if options.study else 150)
+        splits, recipe = data.digits(), Recipe(models.mlp, steps)
     else:
         splits = data.fashion_mnist(options.data_dir or data.DEBIAN_FASHION_MNIST)
         recipe = Recipe(models.lenet, options.steps or 70_000)

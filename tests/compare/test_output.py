@@ -145,9 +145,7 @@ def test_a_gain_in_accuracy_cannot_hide_a_worse_nll(tmp_path):
         "sharpness": "better",
         "spread": "higher",
     }
-    sentence = (
-        "Against plain on accuracy, over 5 seeds: bold did better, but bold did worse on nll."
-    )
+    sentence = "Against plain on accuracy, over 5 seeds: bold did better, but worse on nll."
     assert str(result).splitlines()[0] == result.conclusion == sentence
     assert "nll (lower is better): worse for bold." in str(result)
 
@@ -157,6 +155,17 @@ def test_a_gain_in_accuracy_cannot_hide_a_worse_nll(tmp_path):
     assert "spread (no goal given)" in texts
     assert all(
         s in texts[texts.index("Settings") :][-2] for s in ("kappa=4", "period=50", "bold=1")
+    )
+
+
+def test_the_conclusion_says_which_of_the_winners_did_worse():
+    def report(seed, gain=0, cost=0):
+        jitter = torch.randn(()).item() * 0.01
+        return {"score": -gain * (1 + jitter), "ece": cost * (1 + jitter), "nll": gain + jitter}
+
+    arms = {"a": Arm(arguments={"gain": 1}), "b": Arm(arguments={"gain": 2, "cost": 1})}
+    assert compare(scripted(report), arms=arms, seeds=9).conclusion.endswith(
+        ": a and b did better, but worse on nll and b did worse on ece."
     )
 
 

@@ -83,16 +83,18 @@ def test_the_estimate_of_seeds_is_right_within_a_factor_of_two(pilot, times):
     close = np.mean((ratios >= 0.5) & (ratios <= 2))
     print(f"{pilot} seeds, {truth} needed: median {np.median(ratios):.2f}, {close:.0%} within 2x")
     assert 0.5 <= np.median(ratios) <= 2
+    assert close > 0.5
 
 
 def test_an_undecided_row_says_what_it_has_ruled_out_and_a_margin_decides_it():
     # The differences have the mean 0.1 and the deviation 0.2, so the interval is 0.1 ± 0.248.
     scores = {"plain": [1, 2, 3, 4, 5], "a": [0.9, 1.9, 3.1, 4.3, 5.3]}
-    # It is taken to be sqrt(0.1^2 + 0.2^2 / 15) = 0.113, and (2.93 * 0.2 / 0.113)^2 is 27.
-    assert "any difference is under 0.35; needs about 27 seeds" in str(comparison(**scores))
+    # It is taken to be sqrt(0.1^2 + 2/3 * 0.2^2 / 5) = 0.124, and (2.93 * 0.2 / 0.124)^2 is 22.4.
+    assert "any difference is under 0.35; needs about 23 seeds" in str(comparison(**scores))
     assert comparison(rules={"margin": 0.35}, **scores).row("a").verdict == "no useful difference"
+    # That is 0.176 from the margin, and (3.05 * 0.2 / 0.176)^2 is just over 12.
     narrow = comparison(rules={"margin": 0.3}, **scores).row("a")
-    assert (narrow.verdict, narrow.seeds_needed) == (UNDECIDED, 11)
+    assert (narrow.verdict, narrow.seeds_needed) == (UNDECIDED, 13)
 
 
 def test_failed_runs_rule_nothing_out():
