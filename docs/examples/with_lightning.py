@@ -20,7 +20,7 @@ class Classifier(lightning.LightningModule):
     def training_step(self, batch):
         index, (x, y) = batch
         opt, out = self.optimizers(), self.net(x)
-        term = opt.loss(out, y, lambda module: module.net(x), index=index if opt.memory else None)
+        term = opt.loss(out, y, lambda module: module.net(x), index=index)
         return F.cross_entropy(out, y) + term
 
 
