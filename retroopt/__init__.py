@@ -17,6 +17,7 @@ from retroopt._version import __version__ as __version__
 from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.retro import RetroWrapper, ShortPeriodWarning
 from retroopt._wrappers.rivals import LabelSmoothing, WeightAverage
+from retroopt._wrappers.saved_past import load_past_weights
 
 if TYPE_CHECKING:
     from retroopt._compare.comparison import Comparison as Comparison
@@ -44,6 +45,7 @@ __all__ = [
     "distillation_loss",
     "graph_laplacian",
     "graph_smoothness_loss",
+    "load_past_weights",
     "memory_arms",
     "retrospective_loss",
     "similarity_graph",

@@ -117,7 +117,7 @@ def forward_closure(closure: object) -> None:
     if not callable(closure):
         raise TypeError(
             f"closure is needed to run the past model, got {type(closure).__name__}. {usage}. "
-            "To do without, build the wrapper with memory=len(dataset) and pass index=."
+            "To do without, build the wrapper with memory=."
         )
     if not accepts(closure, None):
         raise TypeError(f"closure cannot be called with one argument. {usage}.")

@@ -19,8 +19,9 @@ never_compiled = _disable_dynamo
 # Tensors and autograd.
 
 version: Callable[[Tensor], int] = attrgetter("_version")
-view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 in_func_transform = torch._C._are_functorch_transforms_active
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+preserved_versions = torch.autograd.grad_mode._unsafe_preserve_version_counter
 assert_on_device = torch._assert_async
 copy_all = torch._foreach_copy_
 lerp_all = torch._foreach_lerp_

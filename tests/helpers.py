@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from retroopt import DistillWrapper, RetroWrapper
-from tests.reference import Reference
+from tests.reference import ClassReference, Reference
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = 24
@@ -19,6 +19,7 @@ KINDS = {
     "retro-memory": ("retro", {"memory": SAMPLES, "warmup": 1}),
     "distill": ("distill", {"decay": 0.7, "warmup": 1}),
     "distill-memory": ("distill", {"memory": SAMPLES, "warmup": 1}),
+    "class-memory": ("distill", {"memory": "classes", "warmup": 1}),
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 each_memory = pytest.mark.parametrize("kind", ["retro-memory", "distill-memory"])
@@ -53,7 +54,8 @@ def reference(kind, model, make_optimizer=sgd, **changes):
     """The literal algorithm, on a copy of the model."""
     method, settings = KINDS[kind]
     model = copy.deepcopy(model)
-    return Reference(make_optimizer(model.parameters()), model, method, **settings | changes)
+    literal = ClassReference if kind == "class-memory" else Reference
+    return literal(make_optimizer(model.parameters()), model, method, **settings | changes)
 
 
 def total_loss(opt, model, batch):

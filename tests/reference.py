@@ -96,3 +96,38 @@ class Reference:
         for row in visits:
             average = self.decay * average + (1 - self.decay) * row.to(like)
         return average / (1 - self.decay ** len(visits)) if visits else average
+
+
+class ClassReference(Reference):
+    """The class memory: a dict of each class's centred logits, accuracy and samples so far."""
+
+    def __init__(self, optimizer, model, method, **settings):
+        own = {"weight": 0.7, "temperature": 2.0, "tolerance": None, "decay": None}
+        super().__init__(optimizer, model, method, **own | settings)
+        self.classes = {}
+
+    def term(self, output, labels, forward=None, index=None):
+        shares = labels if labels.is_floating_point() else F.one_hot(labels, output.shape[1])
+        shares = shares.to(output)
+        if torch.is_grad_enabled():
+            self.waiting += zip(shares, output.detach().clone(), strict=True)
+        if self.step_number <= self.warmup or not self.classes:
+            return output.new_zeros(())
+        past = sum(shares[:, [c]] * logits for c, (logits, _, _) in self.classes.items())
+        fit = sum(accuracy for _, accuracy, _ in self.classes.values()) / len(self.classes)
+        values = distillation(output, past, self.temperature, self.tolerance, self.agreement)
+        return self.weight * fit**2 * values.mean()
+
+    def step(self, closure=None):
+        batch = [(shares, row) for shares, row in self.waiting if row.isfinite().all()]
+        for c in {c for shares, _ in batch for c in shares.nonzero().flatten().tolist()}:
+            logits, accuracy, before = self.classes.get(c, (0, 0, 0))
+            n = sum(shares[c] for shares, _ in batch)
+            mean = sum(shares[c] * (row - row.mean()) for shares, row in batch) / n
+            right = sum(shares[c] * (row.argmax() == shares.argmax()) for shares, row in batch) / n
+            gain = n / (n + 10 + 0.03 * before) if self.decay is None else 1 - self.decay
+            moved = logits + gain * (mean - logits), accuracy + gain * (right - accuracy)
+            self.classes[c] = (*moved, before + n)
+        self.optimizer.step(closure)
+        self.step_number += 1
+        self.waiting = []

@@ -15,11 +15,10 @@ def test_never_compiled():
     assert torch.compile(lambda x: x + inside(), backend="eager")(torch.zeros(())) == 0
 
 
-def test_versions_and_views():
+def test_versions():
     tensor = torch.zeros(2)
     tensor[1:].add_(1)
     assert internals.version(tensor) == 1
-    assert internals.view_base(tensor[1:]) is tensor
 
 
 def test_in_func_transform():
@@ -129,3 +128,18 @@ def test_the_fusable_convolution():
     x, weight = torch.randn(1, 2, 5, 5), torch.randn(3, 2, 3, 3)
     ours = internals.fusable_convolution(x, weight, None, (1, 1), (2, 2), (1, 1), 1)
     torch.testing.assert_close(ours, torch.conv2d(x, weight, stride=2, padding=1))
+
+
+def test_preserved_versions():
+    tensors = torch.zeros(1), torch.zeros(1)
+    with internals.preserved_versions(tensors):
+        assert internals.version(tensors[1].add_(1)) == 1
+    assert internals.version(tensors[1]) == 0
+
+
+def test_is_batched():
+    leaf, seen = torch.ones(2, requires_grad=True), []
+    (result := leaf * 2).register_hook(lambda gradient: seen.append(internals.is_batched(gradient)))
+    torch.autograd.grad(result, leaf, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(result, leaf, torch.eye(2), is_grads_batched=True)
+    assert seen == [False, True]

@@ -47,6 +47,9 @@ RIVAL_ARMS: Mapping[str, Wrap] = MappingProxyType(
 
 
 def memory_arms(samples: int) -> dict[str, Wrap]:
-    """An arm for each memory, given ``len(dataset)``. The training loop must pass ``index=``."""
+    """An arm for each memory, given ``len(dataset)``. The sample memory needs ``index=``."""
     samples = _checks.count("samples", samples, minimum=1)
-    return {"sample memory": partial(DistillWrapper, memory=samples)}
+    return {
+        "sample memory": partial(DistillWrapper, memory=samples),
+        "class memory": partial(DistillWrapper, memory="classes"),
+    }

@@ -9,6 +9,7 @@ from torch import nn
 
 from retroopt._compare.run import UsageError
 from retroopt._wrappers.core import PastWrapper
+from retroopt._wrappers.distill import DistillWrapper
 from retroopt._wrappers.rivals import WeightAverage
 
 
@@ -31,6 +32,8 @@ class AverageWatch:
             vars(wrapper)["past_weights"] = _Watched(self, average)
             stack.enter_context(model.register_forward_pre_hook(self._on_forward))
             stack.enter_context(average.register_step_post_hook(self._on_step))
+        elif isinstance(wrapper, DistillWrapper) and not (wrapper.weight or wrapper.memory):
+            return  # It is an average too, but programs may also use it as a second plain arm.
         elif isinstance(wrapper, PastWrapper) or not hasattr(wrapper, "past_weights"):
             getattr(wrapper, "__dict__", {})["past_weights"] = nullcontext
 

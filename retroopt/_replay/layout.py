@@ -1,6 +1,7 @@
 """Where a model keeps its tensors, worked out once and checked cheaply."""
 
 import gc
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -29,6 +30,7 @@ class Layout:
         self.net = model if _FABRIC_CHILD in vars(model)[CHILDREN] else unwrap(model)
         """What a closure gets. Fabric's module stays, because it sets the precision."""
         self.holder = _Holder(self.modules, self.net)
+        self.with_own_train = [m for m in self.modules if _overrides_train(type(m))]
         self.sharded = sharding.sharded_modules(self.modules)
         sharding.reshard(self.sharded)
 
@@ -115,7 +117,14 @@ def _owners(model: nn.Module, *parallel: type) -> list[nn.Module]:
         if wrappers := sys.modules.get(f"{package}.wrappers"):
             kinds.append(vars(wrappers)["_FabricModule"])
     wanted = tuple(kinds)
-    found = [x for x in gc.get_objects() if issubclass(type(x), wanted)] if wanted else []
+    if not wanted:
+        return []
+    # The collector does not list what gc.freeze() has set aside, as large runs often ask it to.
+    if frozen := DistributedDataParallel in wanted and gc.get_freeze_count():
+        gc.unfreeze()
+    found = [x for x in gc.get_objects() if issubclass(type(x), wanted)]
+    if frozen:
+        gc.freeze()
     found = [x for x in found if CHILDREN in vars(x) and x is not model and model in x.modules()]
     return sorted(found, key=lambda owner: len(list(owner.modules())))
 
@@ -130,6 +139,11 @@ class _Holder(nn.Module):
 
     def __call__(self, closure: Callable[..., Any]) -> Any:
         return closure(self.net)
+
+
+def _overrides_train(kind: type[nn.Module]) -> bool:
+    """Some models give that name to their training loop."""
+    return kind.train is not nn.Module.train and "mode" in inspect.signature(kind.train).parameters
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:

@@ -45,7 +45,6 @@ class PastModel:
             return
         self._layout = layout
         self._rehearsed.clear()
-        self._with_own_train = [m for m in layout.modules if type(m).train is not nn.Module.train]
         self._at_first = {m: self._at_first.get(m) or _blanks(m) for m in layout.modules}
         self._eval_state = {a: v for a, v in self._eval_state.items() if a[0] in self._at_first}
 
@@ -58,6 +57,7 @@ class PastModel:
         train: bool,
         is_present: bool,
         wants_logits: bool,
+        hooks_may_write: bool,
         compile: bool,
     ) -> Any:
         """``is_present`` says that ``tensors`` are a copy of the live ones."""
@@ -73,8 +73,9 @@ class PastModel:
             self._rehearsed.add(kind)
             # A rehearsal is not compiled, so it rounds differently. A resumed run must not notice.
             compiles = compile or any(map(internals.is_compiled, self._layout.modules))
-            if not (compiles or blanks or self._findings.generators):
+            if not (compiles or blanks or hooks_may_write or self._findings.generators):
                 return result
+        replay.hooks_may_write = hooks_may_write
         if blanks and any(p in self._findings.written for p in self._layout.frozen.values()):
             self.refuse_weights_set_up_for_eval()
         if compile:
@@ -92,7 +93,7 @@ class PastModel:
                 )
 
     def _in_mode(self, train: bool, closure: ForwardClosure, net: nn.Module) -> Any:
-        for module in () if train else self._with_own_train:
+        for module in () if train else self._layout.with_own_train:
             module.train(False)
         return closure(net)
 
@@ -106,11 +107,16 @@ class PastModel:
             moved = (s for s, was in zip(streams, positions, strict=True) if s.position() != was)
             self._findings.generators.update(moved)
             after = _state_of(modules)
+            new = [tensor for key, tensor in after.items() if key not in state]
+
+            def successors(own: Tensor) -> list[Tensor]:
+                return [own] if id(own) in after else [x for x in new if x.device == own.device]
+
             renewed = {
                 id(live)
                 for live, own in replay.stand_ins.values()
                 if id(own) in state and id(live) not in weights
-                if id(own) not in after or not torch.equal(live, own)
+                if not any(x.shape == live.shape and torch.equal(x, live) for x in successors(own))
             }
             return result, self._newly_set(), renewed
 
@@ -194,14 +200,14 @@ def _blank(blanks: Mapping[Attribute, Any], journal: Journal) -> None:
             own[name] = copy(blank)
 
 
-def _state_of(modules: list[nn.Module]) -> set[int]:
-    """The ids of the floating-point tensors in attributes and in buffers that are not saved."""
+def _state_of(modules: list[nn.Module]) -> dict[int, Tensor]:
+    """By id, the floating-point tensors in attributes and in buffers that are not saved."""
     roots = []
     for own in map(vars, modules):
         roots += [own[name] for name in own.keys() - internals.OWN_ATTRIBUTES]
         roots += [own[internals.BUFFERS].get(name) for name in own[internals.NON_PERSISTENT]]
     found = reachable((root for root in roots if not inspect.isroutine(root)), objects=1)
-    return {id(x) for x in found if _has_values(x)}
+    return {id(x): x for x in found if _has_values(x)}
 
 
 def _has_values(value: object) -> bool:

@@ -1,5 +1,6 @@
 """The past pass: run a closure on the live module with other weights."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -53,6 +54,7 @@ class Replay:
         """Those whose stand-in shares their memory, with their versions."""
         self.spoiled: set[int] = set()
         """The ids of those that are to be replaced by NaN."""
+        self.hooks_may_write = False
 
     def run(
         self,
@@ -81,7 +83,7 @@ class Replay:
             journal.cover_modules(layout.modules, own=True)
             journal.cover(self._others)
             if journal.hooks:
-                journal.cover(reachable(journal.hooks, objects=2))
+                journal.cover(() if self.hooks_may_write else reachable(journal.hooks, objects=2))
                 journal.enter_context(_IgnoreGradientHooks())
             for module in () if keep_flags else layout.modules:
                 vars(module)["training"] = train
@@ -119,9 +121,9 @@ class Replay:
 
 
 def _unshared(result: Any) -> Any:
-    """The closure may return a container that a hook fills, and the journal will empty that."""
-    if type(result) is dict:
-        return {key: _unshared(member) for key, member in result.items()}
+    """The closure may return a container of the model's, and the journal will empty that."""
+    if type(result) in (dict, OrderedDict):
+        return type(result)((key, _unshared(member)) for key, member in result.items())
     return type(result)(map(_unshared, result)) if type(result) in (list, tuple) else result
 
 

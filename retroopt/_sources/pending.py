@@ -4,7 +4,6 @@ Nothing tells an optimizer that a batch was discarded, or a step skipped for ove
 share the fate of their gradients: when those are cleared without a step, the outputs go too.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,29 +26,39 @@ class PendingWrites:
         self._batches: list[_Batch] = []
         self._witness: tuple[Tensor, object] | None = None
         """A parameter, and its gradient's stamp as the last backward pass left it."""
+        self._held = False
 
-    def add(self, write: Any, term: Tensor, on_backward: Callable[[], object]) -> None:
+    def add(self, write: Any, term: Tensor) -> None:
         batch = _Batch(write)
         self._batches.append(batch)
 
         def hook(_: object) -> None:
-            if self._witness is not None and _was_cleared(*self._witness):
-                self._batches = [other for other in self._batches if not other.backpropagated]
-            batch.backpropagated, self._witness = True, None
+            self._drop_cleared()
+            batch.backpropagated, self._witness, self._held = True, None, False
             internals.at_end_of_backward(self._pick_witness)
-            on_backward()
 
         if term.grad_fn is not None:
             term.grad_fn.register_prehook(hook)
+
+    def hold(self) -> None:
+        """The optimizer is about to step, and may clear the gradients once it has used them."""
+        self._drop_cleared()
+        self._held = True
 
     def abandon(self) -> None:
         self._batches = [batch for batch in self._batches if batch.backpropagated]
 
     def take(self) -> list[Any]:
         """The writes of this step."""
+        if not self._held:
+            self._drop_cleared()
         batches = [batch for batch in self._batches if batch.backpropagated] or self._batches
-        self._batches, self._witness = [], None
+        self._batches, self._witness, self._held = [], None, False
         return [batch.write for batch in batches]
+
+    def _drop_cleared(self) -> None:
+        if self._witness is not None and _was_cleared(*self._witness):
+            self._batches = [batch for batch in self._batches if not batch.backpropagated]
 
     def _pick_witness(self) -> None:
         weights = [p for group in self._optimizer.param_groups for p in group["params"]]
@@ -71,4 +80,4 @@ def _was_cleared(parameter: Tensor, stamp: object) -> bool:
     if getattr(parameter, "summed_grad", None) is not None:  # Opacus accumulates there.
         return False
     gradient = parameter.grad
-    return gradient is None or (_stamp(parameter) != stamp and not sharding.local(gradient).any())
+    return _stamp(parameter) != stamp and (gradient is None or not sharding.local(gradient).any())

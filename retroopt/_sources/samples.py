@@ -1,6 +1,5 @@
 """Tell which prediction each row of an output is. A memory must never mix two of them."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -10,10 +9,7 @@ from retroopt import _checks
 from retroopt import _torch_internals as internals
 from retroopt._sources.source import Request
 
-_MIXED = (
-    "These targets are mixed, as by mixup or CutMix, so an index does not always mean the same "
-    "prediction. Use the snapshot: leave memory= out and pass a closure."
-)
+FOR_MIXUP = "Use memory='classes', or the snapshot: leave memory= out and pass a closure."
 
 
 def checked_index(index: Any, samples: int, size: int, *, may_sync: bool) -> Tensor:
@@ -54,46 +50,10 @@ def refuse_mixed_targets(request: Request, *, may_sync: bool) -> None:
     softmax = request.task.activation == "softmax"
     on = 1 - off * (target.shape[1] - 1 if softmax else 1)
     shares = [(level - off) / (on - off) for level in levels if abs(level - on) > 1e-3]
-    votes = len(shares) == 2 and abs(shares[0] - 1 / 3) < 1e-2  # Of three people.
-    if len(shares) == 2 and abs(sum(shares) - 1) < 1e-3 and not votes:
-        raise ValueError(_MIXED)
-
-
-class Heads:
-    """Numbers the calls that one forward pass makes for the same samples."""
-
-    def __init__(self) -> None:
-        self._calls: list[tuple[Tensor, Tensor | None, weakref.ref[Tensor]]] = []
-        self._training = True
-
-    def reset(self) -> None:
-        self._calls = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Heads, ()
-
-    def number(self, request: Request, index: Tensor) -> int:
-        calls = self._calls if request.trains == self._training else []
-        same = [call for call in calls if _same(call[0], index)]
-        if request.trains:
-            for number, (_, target, output) in enumerate(same):
-                if output() is request.output:
-                    if not _same(target, request.task.target):
-                        raise ValueError(_MIXED)
-                    return number
-            # An output that no longer exists belongs to a batch that was given up.
-            alive = (other for other, _, output in calls if not same and output() is not None)
-            if any(index.is_cpu and i.is_cpu and torch.isin(i, index).any() for i in alive):
-                raise ValueError(
-                    "Two calls of one forward pass share only some samples, so they cannot be "
-                    "told apart. Give each head its own rows: memory=2 * N, index=i + N."
-                )
-        call = index, request.task.target, weakref.ref(request.output)
-        self._calls, self._training = [*(same or calls[-8:]), call], request.trains
-        return len(same)
-
-
-def _same(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is second or first is None or second is None:
-        return first is second
-    return not first.is_meta and first.device == second.device and torch.equal(first, second)
+    if len(shares) == 2 and abs(sum(shares) - 1) < 1e-3:
+        votes = any(abs(shares[0] * n - round(shares[0] * n)) < 1e-3 for n in range(3, 13))
+        if not votes:  # Of a few people, which stay the same at every visit.
+            raise ValueError(
+                "These targets are mixed, as by mixup or CutMix, so an index does not always mean "
+                f"the same prediction. {FOR_MIXUP}"
+            )

@@ -1,6 +1,7 @@
 """The past as a saved copy of the weights, or as their moving average."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from retroopt._replay.layout import Layout
 from retroopt._replay.rehearsal import PastModel
 from retroopt._replay.replay import ForwardClosure
 from retroopt._settings import Setting
+from retroopt._sources import lending
 from retroopt._sources.source import Request, Source
 from retroopt._sources.weights import SavedWeights
 
@@ -61,12 +63,12 @@ class Snapshot(Source):
     def recall(self, request: Request) -> tuple[Tensor, None]:
         assert request.closure is not None
         logits = request.task.activation != "identity" and not request.task.probabilities
-        return self._run(request.closure, request.step, wants_logits=logits), None
+        return self._run(request.closure, request.step, logits=logits, for_user=False), None
 
     def run(self, closure: ForwardClosure, step: int) -> Any:
         _checks.forward_closure(closure)
         self._hold_others(step)
-        return self._run(closure, step, wants_logits=False)
+        return self._run(closure, step, logits=False, for_user=True)
 
     def note(self, request: Request, term: Tensor) -> None:
         self._hold_others(request.step)
@@ -96,6 +98,11 @@ class Snapshot(Source):
         self._copy()
         self._taken = True
 
+    def lend(self) -> AbstractContextManager[None]:
+        self._past_model.refuse_weights_set_up_for_eval()
+        layout = self._follow() if self._taken else self._copy()
+        return lending.lent(layout, self._weights.tensors)
+
     def state_dict(self) -> dict[str, Any]:
         # torch.distributed.checkpoint loads into the state of a new wrapper, so that needs tensors
         # too. It skips those that a new wrapper lacks, which the list of names brings to light.
@@ -104,21 +111,17 @@ class Snapshot(Source):
         return {"taken": self._taken, "names": tuple(tensors), "tensors": tensors, "frozen": frozen}
 
     def prepare_load(self, state: Mapping[str, Any] | None) -> Callable[[], None]:
-        taken, tensors = state is not None and bool(state["taken"]), {}
-        if state is not None and taken:
-            if lost := sorted(set(state["names"]) ^ set(state["tensors"])):
-                raise ValueError(f"its snapshot is incomplete at {lost}")
-            tensors = {**state["tensors"], **state["frozen"]}
-            self._weights.check_fit(tensors)
+        taken, tensors = state is not None and bool(state["taken"]), self._weights.read(state)
 
         def install() -> None:
             self._weights.averaged, self._taken = self.decay != 0, taken
-            self._weights.fit({name: tensor.detach().clone() for name, tensor in tensors.items()})
+            self._weights.tensors = {name: past.detach().clone() for name, past in tensors.items()}
+            self._weights.just_loaded = True
             self.abandon()
 
         return install
 
-    def _run(self, closure: ForwardClosure, step: int, *, wants_logits: bool) -> Any:
+    def _run(self, closure: ForwardClosure, step: int, *, logits: bool, for_user: bool) -> Any:
         layout = self._follow() if self._taken else self._copy()
         tensors = self._weights.tensors
         if self._weights.averaged:  # A half-precision model's average is kept in float32.
@@ -134,7 +137,8 @@ class Snapshot(Source):
             (step, self._passes),
             train=self.past_mode == "train",
             is_present=not self._taken,
-            wants_logits=wants_logits,
+            wants_logits=logits,
+            hooks_may_write=for_user,
             # At the first step the past is the present, and under L1 even rounding gives a push.
             compile=self._compile and self._taken,
         )
@@ -158,7 +162,8 @@ class Snapshot(Source):
 
     def _notice_unfreezing(self) -> None:
         """Save a newly trainable parameter before its first update, even if no past pass ran."""
-        if any(p.requires_grad for p in self._weights.layout.frozen.values()):
+        frozen = self._weights.layout.frozen.values()
+        if self._weights.just_loaded or any(p.requires_grad for p in frozen):
             self._follow()
 
     def _copy(self) -> Layout:

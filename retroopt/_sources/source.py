@@ -1,6 +1,7 @@
 """What a wrapper needs from a source of the past."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ class Request(NamedTuple):
     task: Task
     closure: ForwardClosure | None
     index: Any
+    head: int
     step: int
     """The number of the coming step, counted from 1."""
     trains: bool
@@ -46,14 +48,14 @@ class Source(Configurable):
         return request
 
     def recall(self, request: Request) -> tuple[Tensor, Tensor | None]:
-        """The past output, and which samples have one (None if all do)."""
+        """The past output, and how far to trust it, for all samples or each (None: fully)."""
         return request.output, None
 
     def note(self, request: Request, term: Tensor) -> None:
         """Keep what ``advance`` will need of this call. The caller backpropagates ``term``."""
 
     def hold(self, step: int) -> None:
-        """The weights may change before ``advance`` is called."""
+        """The weights and their gradients may change before ``advance`` is called."""
 
     def advance(self, step: int) -> None:
         """A real step takes place."""
@@ -66,6 +68,9 @@ class Source(Configurable):
 
     def take(self) -> None:
         raise _no_model("snapshot()")
+
+    def lend(self) -> AbstractContextManager[None]:
+        raise _no_model("Reading the past weights")
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values, under the same keys before the first step as after it."""

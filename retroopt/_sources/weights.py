@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +24,18 @@ class SavedWeights:
         self.model, self.averaged = model, averaged
         self.tensors: dict[str, Tensor] = {}
         self.layout = Layout(model)
+        self.just_loaded = False
+        """What a checkpoint lacks is copied at the next use, since the model may be loaded last."""
         self._checksums: dict[str, Tensor] = {}
 
     def follow(self) -> Layout:
         """Bring the tensors into line with a model that may have changed."""
-        if self.layout.modules[0] is not self.model or not self.layout.is_current():
+        if (
+            self.just_loaded
+            or self.layout.modules[0] is not self.model
+            or not self.layout.is_current()
+        ):
+            self.just_loaded = False
             old, self.layout, self._checksums = self.layout, Layout(self.model), {}
             names = {id(live): name for name, live in old.parameters.items()}
             renamed = {
@@ -80,8 +88,13 @@ class SavedWeights:
         kept = ((name, past) for name, past in self.tensors.items() if name in frozen)
         return usual, {n: t for n, t in kept if n not in few or t.is_meta or (t != few[n]).any()}
 
-    def check_fit(self, tensors: Mapping[str, Tensor]) -> None:
-        live = self.follow().tensors()
+    def read(self, state: Mapping[str, Any] | None) -> dict[str, Tensor]:
+        """The tensors of a saved snapshot, if they fit the model. Before a first step, none."""
+        if state is None or not state["taken"]:
+            return {}
+        if lost := sorted(set(state["names"]) ^ set(state["tensors"])):
+            raise ValueError(f"its snapshot is incomplete at {lost}")
+        tensors, live = {**state["tensors"], **state["frozen"]}, self.follow().tensors()
         if unknown := sorted(set(tensors) - self.layout.names):
             raise ValueError(f"its snapshot holds {unknown}, which this model lacks")
         for name in tensors.keys() & live.keys():
@@ -96,6 +109,7 @@ class SavedWeights:
                     f"{name!r} is sharded in only one of its snapshot and this model; go through "
                     "torch.distributed.checkpoint to change the sharding"
                 )
+        return tensors
 
     def _plain_frozen(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.layout.frozen.items() if type(p) is nn.Parameter}

@@ -11,13 +11,14 @@ from torch.overrides import TorchFunctionMode
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
 _WEIGH_CLASSES = (F.cross_entropy, F.nll_loss, F.multi_margin_loss)
+_SUM, _ADD = (torch.sum, Tensor.sum), (torch.add, Tensor.add, Tensor.add_)
 
 
 class TaskLoss(TorchFunctionMode):
     """One call of a criterion.
 
     Modules, partials and lambdas all end in a loss of ``torch.nn.functional``, whose arguments are
-    read as they pass. Of a loss written by hand, only its attributes can be known.
+    read as they pass. Of a loss written by hand, only an ``ignore_index`` can be known.
     """
 
     def __init__(self, criterion: Criterion, output: Tensor, target: Tensor | None) -> None:
@@ -27,30 +28,43 @@ class TaskLoss(TorchFunctionMode):
                 f"target, got {criterion!r}."
             )
         self._criterion, self._output, self._target = criterion, output, target
-        stated = getattr(criterion, "keywords", None) or getattr(criterion, "__dict__", {})
-        self.options = _term_options(stated)
+        self.options: dict[str, Any] = {}
+        self._follow(getattr(criterion, "keywords", {}).get("ignore_index"))
+        self._follow(getattr(criterion, "ignore_index", None))
         self._call: tuple[Any, tuple[Any, ...], dict[str, Any]] = (None, (None, None), {})
-        self._last: tuple[object, dict[str, Any]] = (None, {})
+        self._unscaled: list[tuple[Tensor, str]] = []
+        """torch's loss, and what sums it or adds to it, each with its reduction."""
         self.is_known = False
         """Whether the criterion is torch's loss and no more, so that it masks nothing unseen."""
 
     def run(self) -> Tensor:
         with self:
             value = self._criterion(self._output, self._target)
-        result, arguments = self._last
-        if value is result:  # Otherwise it was reduced again, as in `sum / len(y)`.
-            self.options |= _term_options({"reduction": arguments["reduction"]})
+        if (reduction := self._reduction_of(value)) in ("sum", "none"):
+            self.options["reduction"] = reduction
+        if self._unscaled and value is self._unscaled[0][0]:
             self.is_known = self.takes_output_as_is and self._call[1][1] is self._target
         return value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not kwargs or "reduction" not in kwargs:
-            return func(*args, **(kwargs or {}))
-        if self._call[0] is None and len(args) > 1 and args[0].numel() == self._output.numel():
-            self._call = func, args, kwargs
-            self.options |= _term_options({"ignore_index": kwargs.get("ignore_index")})
-        self._last = func(*args, **kwargs), kwargs
-        return self._last[0]
+        result = func(*args, **(kwargs or {}))
+        if kwargs and "reduction" in kwargs and len(args) > 1:
+            if self._call[0] is None and args[0].numel() == self._output.numel():
+                self._call = func, args, kwargs
+                self._follow(kwargs.get("ignore_index"))
+                self._unscaled.append((result, kwargs["reduction"]))
+        elif func in _SUM and self._reduction_of(args[0]) == "none":
+            self._unscaled.append((result, "none" if result.ndim else "sum"))
+        elif func in _ADD and "sum" in map(self._reduction_of, args):
+            self._unscaled.append((result, "sum"))
+        return result
+
+    def _reduction_of(self, value: object) -> str | None:
+        return next((reduction for known, reduction in self._unscaled if known is value), None)
+
+    def _follow(self, ignore_index: object) -> None:
+        if isinstance(ignore_index, int):
+            self.options["ignore_index"] = ignore_index
 
     @property
     def takes_output_as_is(self) -> bool:
@@ -64,7 +78,7 @@ class TaskLoss(TorchFunctionMode):
 
     def weights(self, labels: Tensor) -> tuple[Tensor | None, bool]:
         """The weight of each position or element, and whether a mean divides by their sum."""
-        func, (given, *_), arguments = self._call
+        func, (given, target, *_), arguments = self._call
         weight, positive = arguments.get("weight"), arguments.get("pos_weight")
         if weight is None and positive is None:
             return None, False
@@ -72,22 +86,15 @@ class TaskLoss(TorchFunctionMode):
             if labels.is_floating_point():
                 return labels.movedim(min(1, labels.ndim - 1), -1).mul(weight).sum(-1), False
             return weight[labels], func is not F.multi_margin_loss
-        if given.squeeze().shape != labels.squeeze().shape:
+        output = self._output
+        reshaped = given.data_ptr() == output.data_ptr() and given.is_contiguous()
+        if not (reshaped or given.ndim == 1 or given.squeeze().shape == output.squeeze().shape):
             raise ValueError(
                 f"criterion weighs values of shape {tuple(given.shape)}, which the term cannot "
-                f"match to a target of shape {tuple(labels.shape)}. Give the output and the target "
-                "that shape beforehand."
+                f"match to an output of shape {tuple(output.shape)}. Give the output and the "
+                "target that shape beforehand."
             )
         weights = torch.ones_like(given) if weight is None else weight.expand_as(given)
         if positive is not None:
-            weights = weights * (1 + (positive - 1) * labels.reshape(given.shape))
-        return weights.reshape(labels.shape), func in (F.mse_loss, F.l1_loss)
-
-
-def _term_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if isinstance(arguments.get("ignore_index"), int):
-        options["ignore_index"] = arguments["ignore_index"]
-    if arguments.get("reduction") in ("sum", "none"):
-        options["reduction"] = arguments["reduction"]
-    return options
+            weights = weights * (1 + (positive - 1) * target)
+        return weights.reshape(output.shape), func in (F.mse_loss, F.l1_loss)

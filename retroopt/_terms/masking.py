@@ -1,86 +1,123 @@
 """Leave out the positions that the task loss leaves out, where nobody has said which they are.
 
-The backward pass shows them: there the output's whole gradient is the terms' own. A loss also
-gives none where it is satisfied, as a hinge is. So it is taken to mask only if it passes over
-some position that does not fit its target.
+The backward pass shows them: there the output's whole gradient is the terms' own. A loss is also
+silent where it is satisfied, as a hinge is. So it is taken to mask only if it passes over some
+position that fits worse than those it keeps do on average.
 """
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import partial, reduce
+from operator import add
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from retroopt import _torch_internals as internals
 from retroopt._checks import working_dtype
+from retroopt._terms import provenance
 from retroopt._terms.task import Task, class_dim
 
-_MARGIN = 1.0  # A label whose logit leads by this much satisfies a hinge loss.
-_IN_FLIGHT = WeakIdKeyDictionary()  # For a tensor in mid-backward, the terms on each view of it.
+_SILENT = 1e-5  # The task loss's gradient as a share of the terms'. A small penalty is no loss.
+
+Change = Callable[[Tensor], Tensor | None]
 
 
-def masked_like_the_task_loss(output: Tensor, task: Task) -> Tensor:
-    """A view of ``output`` for a term, through which masked positions get no gradient."""
-    tracked = output.requires_grad and torch.is_grad_enabled() and type(output) is Tensor
-    if task.target is None or not tracked or internals.in_func_transform():
-        return output
-    view = output.view_as(output)
-    view.register_hook(partial(_await_total, output, task))
-    return view
+class Masking:
+    """A term that needs no target is of use on unlabelled samples, and drops only padding."""
+
+    def __init__(self, *, only_padding: bool) -> None:
+        self._only_padding = only_padding
+        self._padding = torch.tensor(torch.nan)  # For batches that hold nothing else.
+
+    def watched(self, output: Tensor, task: Task) -> Tensor:
+        """A view of ``output`` for a term, through which masked positions get no gradient."""
+        tracked = output.requires_grad and torch.is_grad_enabled() and type(output) is Tensor
+        if task.target is None or not tracked or internals.in_func_transform():
+            return output
+        view, change = output.view_as(output), partial(self._change, output.detach(), task)
+        view.register_hook(partial(_await_total, view.grad_fn.next_functions[0], change))  # type: ignore[union-attr]
+        return view
+
+    def _change(self, output: Tensor, task: Task, silent: Tensor) -> Tensor | None:
+        """What to add to a weight of 1 at each position."""
+        dim, softmax = class_dim(output), task.activation == "softmax"
+        silent = silent.all(dim) if softmax else silent
+        if silent.is_cpu and not silent.any():
+            return None
+        counted = torch.ones_like(silent) if task.counted is None else task.counted
+        silent, kept = counted & silent, counted & ~silent
+        value, misfit = _value_and_misfit(output.to(working_dtype(output)), task)
+        # Padding has a value that no kept position has.
+        known = value.where(kept, torch.inf).flatten().sort().values
+        padding = silent & (
+            known[torch.searchsorted(known, value).clamp(max=len(known) - 1)] != value
+        )
+        suspects = padding if self._only_padding else silent
+        misfits = suspects & (misfit > misfit.where(kept, 0).sum() / kept.sum())
+        found = value.where(misfits & padding, -torch.inf).amax()
+        self._padding = found.where(found.isfinite(), self._padding.to(found))
+        dropped = (suspects & misfits.any()) | (padding & (value == self._padding))
+        scale = counted.sum() / (counted & ~dropped).sum(dtype=value.dtype).clamp(min=1)
+        change = ~dropped * (scale if task.reduction == "mean" else 1) - 1
+        return change.unsqueeze(dim) if softmax else change
 
 
-def _await_total(output: Tensor, task: Task, gradient: Tensor | None) -> None:
-    # The task loss may read another view of the same logits, so listen where the two meet.
-    root = internals.view_base(output)
-    if root is None or not root.requires_grad or output.is_leaf or 0 in output.stride():
-        root = output
-    if gradient is None:
+class _Part(NamedTuple):
+    """One term's gradient, and the way from its output up to the root."""
+
+    gradient: Tensor
+    path: list[Any]
+    change: Change
+
+    def to_root(self, values: Tensor) -> Tensor:
+        for node in self.path:
+            values = node(values)
+        return values
+
+    def from_root(self, values: Tensor) -> Tensor:
+        """The path only moves values about, so its transpose brings them back."""
+        if not self.path:
+            return values
+        with torch.enable_grad():
+            probe = self.gradient.new_zeros(()).requires_grad_().expand_as(self.gradient)
+            return torch.autograd.grad(self.to_root(probe), probe, values)[0]
+
+
+def _await_total(edge: tuple[Any, int], change: Change, gradient: Tensor | None) -> None:
+    """The task loss may read another view or copy of the logits, so listen where the two meet."""
+    if gradient is None or not gradient.numel() or internals.is_batched(gradient):
         return
-    if root not in _IN_FLIGHT:
-        views = _IN_FLIGHT[root] = {}
-        hook = root.register_hook(partial(_correct, root, views))
-        internals.at_end_of_backward(lambda: (hook.remove(), _IN_FLIGHT.pop(root, None)))
-    place = output.shape, output.stride(), output.storage_offset() - root.storage_offset()
-    _IN_FLIGHT[root].setdefault(place, []).append((output.detach(), task, gradient))
+    (root, slot), path = edge, []
+    while provenance.name_of(root) in provenance.REARRANGE:
+        path.append(root)
+        root, slot = root.next_functions[0]
+    if (key := (Masking, slot)) not in root.metadata:
+        hook = root.register_prehook(partial(_correct, slot, root.metadata.setdefault(key, [])))
+        internals.at_end_of_backward(lambda: (hook.remove(), root.metadata.pop(key)))
+    root.metadata[key].append(_Part(gradient, path, change))
 
 
-def _correct(root: Tensor, views: dict[Any, list[Any]], total: Tensor) -> Tensor:
-    while views:
-        place, terms = views.popitem()
-        if total.stride() != root.stride():
-            total = torch.empty_like(root).copy_(total)
-        ours = sum((gradient for *_, gradient in terms[1:]), terms[0][2])
-        offset = total.storage_offset() + place[2]
-        silent = total.as_strided(place[0], place[1], offset) == ours
-        for output, task, gradient in terms:
-            if (change := _change_of_weight(output, task, silent)) is not None:
-                total = total.clone()
-                total.as_strided(*place).addcmul_(gradient, change.to(total))
-    return total
+def _correct(slot: int, parts: list[_Part], totals: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    total = totals[slot]
+    task = total.detach() - reduce(add, (part.to_root(part.gradient.detach()) for part in parts))
+    while parts:
+        part = parts.pop()
+        silent = part.from_root(task).abs() <= part.gradient.detach().abs().mul_(_SILENT)
+        if (change := part.change(silent)) is not None:
+            total = total + part.to_root(part.gradient * change.to(part.gradient))
+    return (*totals[:slot], total, *totals[slot + 1 :])
 
 
-def _change_of_weight(output: Tensor, task: Task, silent: Tensor) -> Tensor | None:
-    dim, softmax = class_dim(output), task.activation == "softmax"
-    silent = silent.all(dim) if softmax else silent
-    if silent.is_cpu and not silent.any():
-        return None
-    counted = torch.ones_like(silent) if task.counted is None else task.counted
-    kept = counted & ~silent
-    # With no position kept, the task loss does not pass through this output at all.
-    masks = (counted & silent & _misfits(output, task)).any() & kept.any()
-    scale = counted.sum() / kept.sum(dtype=working_dtype(output))
-    change = torch.where(masks, kept * (scale if task.reduction == "mean" else 1) - 1, 0)
-    return change.unsqueeze(dim) if softmax else change
-
-
-def _misfits(output: Tensor, task: Task) -> Tensor:
+def _value_and_misfit(output: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+    """For each position, its target as one number, and how far the output is from it."""
     target, dim = task.target, class_dim(output)
     assert target is not None
-    if task.activation == "identity":
-        return output != target
-    if task.activation == "sigmoid":
-        return (output * (2 * target - 1) < _MARGIN) & (output.sigmoid() != target)
-    labels = target.argmax(dim) if target.is_floating_point() else target
-    second = output.topk(2, dim).values.select(dim, 1)
-    return output.gather(dim, labels.unsqueeze(dim)).squeeze(dim) - second < _MARGIN
+    if task.activation != "softmax":
+        prediction = output.sigmoid() if task.activation == "sigmoid" else output
+        return target.to(output).contiguous(), (prediction - target).abs()
+    soft = target.is_floating_point()
+    labels = target.argmax(dim) if soft else target
+    second = output.topk(2, dim).values.select(dim, 1).maximum(output.new_tensor(-1e4))
+    misfit = second - output.gather(dim, labels.unsqueeze(dim)).squeeze(dim).clamp(min=-1e4)
+    return (target.sum(dim).round() if soft else target).to(output).contiguous(), misfit

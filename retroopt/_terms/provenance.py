@@ -1,17 +1,24 @@
-"""Refuse outputs that have the right shape and are not what a term takes them for."""
+"""What autograd's record says of an output: one of the right shape may still be the wrong thing."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from retroopt import _torch_internals as internals
 
-_KEEP_VALUES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy"}
-_KEEP_VALUES |= {"Alias", "Select", "Slice", "Index", "Split", "SplitWithSizes"}
+_KEEP_ORDER = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy"}
+_KEEP_ORDER |= {"Alias", "Select", "Slice"}
+REARRANGE = _KEEP_ORDER | {"Permute", "Transpose", "T"}
+_KEEP_VALUES = _KEEP_ORDER | {"Index", "Split", "SplitWithSizes"}
+_KEEP_RANGE = _KEEP_VALUES | REARRANGE | {"Clamp"}
+
+
+def name_of(node: Any) -> str:
+    return str(node.name().partition("Backward")[0])
 
 
 def refuse_probabilities(output: Tensor) -> None:
-    if (name := _producer(output, _KEEP_VALUES | {"Permute", "Transpose"})[0]) == "Sigmoid":
+    if (name := _producer(output.grad_fn, _KEEP_RANGE)[0]) == "Sigmoid":
         remedy = "Pass the logits, or give the wrapper criterion=nn.BCELoss()"
     elif name == "Softmax":
         remedy = "Pass the logits, or output.log()"
@@ -22,14 +29,13 @@ def refuse_probabilities(output: Tensor) -> None:
     )
 
 
-def refuse_classes_last(output: Tensor, target: Tensor | None, *, first: bool) -> None:
+def refuse_classes_last(output: Tensor, target: Tensor | None) -> None:
     """For a softmax over three or more dimensions, whose target may fit either reading."""
     square = output.shape[1] == output.shape[-1]
     if output.stride(1) == 1 or not (square or target is None or target.shape == output.shape):
         return
-    name, node = _producer(output, _KEEP_VALUES)
-    from_linear = name in ("Addmm", "Mm") and internals.result_shape(node)[-1] == output.shape[-1]
-    if from_linear or (first and square and not name.startswith(("Convolution", "Upsample"))):
+    name, node = _producer(output.grad_fn, _KEEP_VALUES)
+    if name in ("Addmm", "Mm") and internals.result_shape(node)[-1] == output.shape[-1]:
         raise ValueError(
             f"output has shape {tuple(output.shape)}, and its classes may come last, where the "
             "term takes dimension 1. Flatten it to (positions, classes): output.flatten(0, -2), or "
@@ -37,11 +43,24 @@ def refuse_classes_last(output: Tensor, target: Tensor | None, *, first: bool) -
         )
 
 
-def _producer(output: Tensor, skipped: set[str]) -> tuple[str, Any]:
-    """The last operation, other than the ``skipped``, that autograd has recorded."""
-    node: Any = output.grad_fn
+def last_layer(output: Tensor) -> tuple[Tensor, int] | None:
+    """The first parameter of the layer that made ``output``, and the column where it starts."""
+    name, node = _producer(output.grad_fn, _KEEP_VALUES)
+    if name not in ("Addmm", "Mm", "Convolution"):
+        return None
+    operands = (_producer(edge[0], {"ToCopy", "T"})[1] for edge in node.next_functions)
+    leaves = (getattr(operand, "variable", None) for operand in operands)
+    weight = next((leaf for leaf in leaves if isinstance(leaf, nn.Parameter)), None)
+    if weight is None:
+        return None
+    columns = 1 if name == "Convolution" else max(internals.result_shape(node)[-1], 1)
+    return weight, int(output.storage_offset()) % columns
+
+
+def _producer(node: Any, skipped: set[str]) -> tuple[str, Any]:
+    """The last operation up to ``node``, other than the ``skipped``."""
     while node is not None:
-        if (name := node.name().partition("Backward")[0]) not in skipped:
+        if (name := name_of(node)) not in skipped:
             return name, node
         node = node.next_functions[0][0]
     return "", None

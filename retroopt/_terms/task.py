@@ -86,7 +86,7 @@ def read_task(
             provenance.refuse_probabilities(output)
         settled = task_loss is not None and task_loss.takes_output_as_is
         if task.activation == "softmax" and output.ndim > 2 and not settled:
-            provenance.refuse_classes_last(output, target, first=first)
+            provenance.refuse_classes_last(output, target)
     return task
 
 

@@ -37,9 +37,9 @@ class Term(Configurable):
         return read_task(output, target, **options, needs_target=self.needs_target)
 
     def evaluate(
-        self, output: Tensor, past: Tensor, task: Task, seen: Tensor | None = None
+        self, output: Tensor, past: Tensor, task: Task, trust: Tensor | None = None
     ) -> Tensor:
-        """The weighted, reduced term. Samples not ``seen`` add zero, but still count in a mean."""
+        """The weighted, reduced term. ``trust`` scales all samples or each, and all still count."""
         _checks.float_tensor("The past output", past)
         if past.shape != output.shape or past.device != output.device:
             raise ValueError(
@@ -54,8 +54,8 @@ class Term(Configurable):
         else:
             values = formula(output, past.detach(), target)
 
-        if seen is not None:
-            values = values.where(seen if values.ndim == 1 else seen[:, None], 0.0)
+        if trust is not None:
+            values = values * (trust if trust.ndim in (0, values.ndim) else trust[:, None])
         if counted is not None:
             values = values.where(counted, 0.0)
         if task.weights is not None:

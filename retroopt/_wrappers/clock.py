@@ -1,18 +1,23 @@
 """Count the real steps of an optimizer: those that reach the innermost one and update weights."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from retroopt import _checks
 from retroopt._settings import Configurable, Setting
-from retroopt._torch_internals import OPTIMIZER_HOOKS
+from retroopt._torch_internals import OPTIMIZER_HOOKS, version
 
 _STEPPING: list["Clock"] = []
+_SERIAL = itertools.count()
+_SPENT = WeakIdKeyDictionary()  # A gradient of each whole step, with its version.
 
 
 class Clock(Configurable):
@@ -25,6 +30,7 @@ class Clock(Configurable):
         """The step for which the term was last asked. None before the first batch."""
         self.evaluations = 0
         """How often an optimizer has run its closure in this step."""
+        self.serial = -1
         self.reached = False
         """Whether the latest ``step()`` has reached the weights."""
 
@@ -37,6 +43,7 @@ class Clock(Configurable):
 
     def watch(self, optimizer: Optimizer) -> None:
         """Listen for steps while this clock lives. ``optimizer`` does not keep it alive."""
+        self.serial = next(_SERIAL)
         hook = optimizer.register_step_pre_hook(partial(_on_step, weakref.ref(self)))
         weakref.finalize(self, hook.remove)
 
@@ -67,6 +74,22 @@ def innermost(optimizer: Optimizer) -> Optimizer | None:
     return next(hooked, None)
 
 
+def mark_as_spent(optimizer: Optimizer) -> None:
+    """So that a leftover ``step()`` of the inner optimizer cannot apply the gradients again."""
+    if (gradient := _a_gradient(optimizer)) is not None:
+        _SPENT[gradient] = version(gradient)
+
+
+def _is_spent(optimizer: Optimizer) -> bool:
+    gradient = _a_gradient(optimizer)
+    return gradient is not None and _SPENT.get(gradient) == version(gradient)
+
+
+def _a_gradient(optimizer: Optimizer) -> Tensor | None:
+    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+    return next((gradient for gradient in gradients if gradient is not None), None)
+
+
 def _ids(optimizer: Optimizer) -> set[int]:
     return {id(p) for group in optimizer.param_groups for p in group["params"]}
 
@@ -77,9 +100,13 @@ def _on_step(reference: "weakref.ref[Clock]", optimizer: Optimizer, *_: Any) -> 
     if clock in _STEPPING:
         # A fused optimizer is told of an overflow, and skips the update inside its kernel.
         clock.reached = not getattr(optimizer, "found_inf", False)
-    elif clock.term_is_waiting or (clock.asked_for is None and not _STEPPING):
+    elif any(other.serial > clock.serial for other in _STEPPING):
+        return  # A newer wrapper has taken over.
+    elif clock.term_is_waiting or (
+        not _STEPPING and (clock.asked_for is None or _is_spent(optimizer))
+    ):
         raise RuntimeError(
             f"This {type(optimizer).__name__} was stepped behind the back of its wrapper, whose "
             "past would never move. Once it is wrapped, use the wrapper everywhere: "
-            "optimizer = RetroWrapper(optimizer, model)."
+            "optimizer = RetroWrapper(optimizer, model). For plain steps at first, pass warmup=."
         )

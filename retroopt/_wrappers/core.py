@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +15,22 @@ from torch.optim import Optimizer
 from retroopt import _checks
 from retroopt._replay import layout
 from retroopt._replay.replay import ForwardClosure
+from retroopt._sources import lending
 from retroopt._sources.source import Request, Source
 from retroopt._terms.criterion import Criterion, TaskLoss
-from retroopt._terms.masking import masked_like_the_task_loss
+from retroopt._terms.masking import Masking
 from retroopt._terms.task import Activation
 from retroopt._terms.term import Term, zero
 from retroopt._torch_internals import never_compiled
 from retroopt._wrappers import checkpoint, stepping
-from retroopt._wrappers.clock import Clock, innermost
+from retroopt._wrappers.clock import Clock, innermost, mark_as_spent
 from retroopt._wrappers.proxy import OptimizerProxy, with_step_hooks
 
 _OPTIONS = frozenset({"activation", "reduction", "ignore_index"})
+_SAVED_INSIDE = (
+    "A checkpoint made inside past_weights() would resume from the past weights. Save it outside "
+    "the block. To export the past, save the model alone."
+)
 
 
 @dataclass
@@ -44,7 +50,7 @@ class PastWrapper(OptimizerProxy):
     weight: float
     warmup: int
     activation: Activation | None
-    memory: int | None
+    memory: int | Literal["classes"] | None
 
     def __init__(
         self, optimizer: Optimizer, model: nn.Module, term: Term, source: Source, warmup: int = 0
@@ -53,6 +59,7 @@ class PastWrapper(OptimizerProxy):
         _check_pair(optimizer, model)
         self._model, self._term, self._source, self._clock = model, term, source, Clock(warmup)
         self._parts, self._progress = (term, source, self._clock), _Progress()
+        self._masking = Masking(only_padding=not term.needs_target)
         source.bind(model, optimizer)
         self._listen()
 
@@ -67,6 +74,7 @@ class PastWrapper(OptimizerProxy):
         *,
         index: Any = None,
         criterion: Criterion | TaskLoss | None = None,
+        head: int = 0,
         **options: Any,
     ) -> Tensor:
         """The weighted term, to add to the task loss. It is zero while the wrapper is not active.
@@ -75,15 +83,16 @@ class PastWrapper(OptimizerProxy):
             output: The live model's raw output.
             target: As for the plain function of the term.
             closure: Takes the model and returns the same output. A snapshot needs it.
-            index: Each sample's position in the data set. A memory needs it.
+            index: Each sample's position in the data set. A memory of samples needs it.
             criterion: The task loss. The term counts and weighs positions as it does.
+            head: For a model with several outputs, which this is. A memory has a table for each.
             **options: ``activation``, ``reduction`` and ``ignore_index`` of the plain function.
         """
-        request, watched = self._read(output, target, closure, index, criterion, options)
+        request, watched = self._read(output, target, (closure, index, head), criterion, options)
         if self.active:  # Lines 8 to 11: after the warm-up, compare with the past.
             recalls = self._term.needs_past() or not self._source.runs_model
-            past, seen = self._source.recall(request) if recalls else (output, None)
-            term = self._term.evaluate(watched, past, request.task, seen)
+            past, trust = self._source.recall(request) if recalls else (output, None)
+            term = self._term.evaluate(watched, past, request.task, trust)
         else:
             term = zero(output, request.task)
         if request.trains:
@@ -140,6 +149,7 @@ class PastWrapper(OptimizerProxy):
             wrapper._source.abandon()
         with _buffers_restored_on_error(self._model) if first else nullcontext():
             self._update(differentiate, whole=True)
+        mark_as_spent(self)
         return task_losses[0]
 
     # The rest of the interface.
@@ -192,6 +202,19 @@ class PastWrapper(OptimizerProxy):
         """Make the model as it stands now the past."""
         self._source.take()
 
+    @contextmanager
+    def past_weights(self) -> Iterator[None]:
+        """Put the past in the live model, to evaluate or export it, and restore all afterwards."""
+        no_step = self.register_step_pre_hook(partial(_refuse, lending.STEP_INSIDE))
+        no_saving = self.register_state_dict_pre_hook(partial(_refuse, _SAVED_INSIDE))
+        with no_step, no_saving, self._source.lend():
+            yield
+
+    def past_state_dict(self) -> dict[str, Any]:
+        """The model's whole ``state_dict()`` with the past weights, as an independent copy."""
+        with self._source.lend():
+            return deepcopy(self._model.state_dict())
+
     @property
     def steps(self) -> int:
         """The number of real optimizer steps so far."""
@@ -220,7 +243,7 @@ class PastWrapper(OptimizerProxy):
         self._listen()
 
     def _read(
-        self, output: Any, target: Any, closure: Any, index: Any, criterion: Any, options: Any
+        self, output: Any, target: Any, keys: tuple[Any, Any, Any], criterion: Any, options: Any
     ) -> tuple[Request, Tensor]:
         """Check one call, in warm-up too, so that mistakes show at once."""
         if unknown := options.keys() - _OPTIONS:
@@ -240,10 +263,12 @@ class PastWrapper(OptimizerProxy):
         task = self._term.read(output, target, **options, task_loss=criterion, first=first)
         trains = torch.is_grad_enabled() and not clock.evaluations
         self._bind_past()
-        request = Request(output, task, closure, index, clock.steps + 1, trains)
+        closure, index, head = keys
+        head = _checks.count("head", head) if head or first else 0
+        request = Request(output, task, closure, index, head, clock.steps + 1, trains)
         request = self._source.check(request, first=first)
         unmasked = masks_are_known or not self.active
-        return request, output if unmasked else masked_like_the_task_loss(output, task)
+        return request, output if unmasked else self._masking.watched(output, task)
 
     def _evaluate(self, closure: Callable[[], Any] | None, *, hold: bool = False) -> Any:
         with torch.enable_grad():
@@ -310,6 +335,10 @@ class PastWrapper(OptimizerProxy):
             part.settings = own
         install_past()
         self._clock.restart_at(steps)
+
+
+def _refuse(message: str, *_: object) -> NoReturn:
+    raise RuntimeError(message)
 
 
 def _check_pair(optimizer: Optimizer, model: nn.Module) -> None:

@@ -1,5 +1,7 @@
 """The wrapper for distillation from the model's own past."""
 
+from typing import Literal
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -10,31 +12,37 @@ from retroopt._terms.distillation import Distillation
 from retroopt._terms.task import Activation
 from retroopt._wrappers.presets import Preset, source_for
 
+Auto = Literal["auto"]
+
 DECAY_A_VISIT = 0.5
+RECIPE = {"weight": 1.0, "temperature": 3.0, "tolerance": 0.1}
+CLASS_RECIPE = {"weight": 0.7, "temperature": 2.0, "tolerance": None}
 
 
 class DistillWrapper(Preset):
     """Train any optimizer with a pull toward the model's own past.
 
-    The term is :func:`distillation_loss`. The teacher is a moving average of the weights, as in
-    mean teacher, or with ``memory`` of each sample's outputs, as in temporal ensembling. The pull
-    fades where the past is far from the present.
+    The term is :func:`distillation_loss`. The teacher is a moving average: of the weights, as in
+    mean teacher; with ``memory=len(dataset)`` of each sample's outputs, as in temporal ensembling;
+    or with ``memory="classes"`` of each class's outputs, as in online label smoothing.
 
     Args:
         optimizer: The optimizer to wrap.
         model: The module that it trains.
-        weight: Multiplies the term.
-        temperature: Softens both distributions.
-        tolerance: The divergence beyond which the pull fades. With None it never does.
+        weight: Multiplies the term: by default 1, or 0.7 for the class memory. At 0, a snapshot is
+            a plain weight average, to read with :meth:`past_weights`.
+        temperature: Softens both distributions: by default 3, or 2 for the class memory.
+        tolerance: The divergence beyond which the pull fades: by default 0.1. With None, which is
+            the class memory's default, it never does.
         agreement: Set it to 3 if many labels are wrong.
-        decay: How much of the average survives an update. By default 0.5 a visit for the memory.
-            For the weights it grows to 0.999, so that the past lags by a tenth of the steps so far.
+        decay: How much of the average survives an update. By default 0.5 a visit for a sample. For
+            the weights and for a class it grows, so that the past lags by a share of the run.
         warmup: Steps before the term comes on.
         activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax.
-        memory: ``len(dataset)``, to average each sample's outputs and run no past model.
+        memory: ``"classes"`` or ``len(dataset)``, to average outputs and run no past model.
         past_mode: Run the past model in ``"eval"`` or ``"train"`` mode.
         compile: Compile the past model's forward pass.
-        memory_device: Where the memory lives. By default, with the outputs.
+        memory_device: Where a memory of samples lives. By default, with the outputs.
         process_group: The ranks that share the memory. By default, all.
 
     Example:
@@ -59,22 +67,24 @@ class DistillWrapper(Preset):
         optimizer: Optimizer,
         model: nn.Module,
         *,
-        weight: float = 1.0,
-        temperature: float = 3.0,
-        tolerance: float | None = 0.1,
+        weight: float | Auto = "auto",
+        temperature: float | Auto = "auto",
+        tolerance: float | Auto | None = "auto",
         agreement: float = 0.0,
         decay: float | None = None,
         warmup: int = 0,
         activation: Activation | None = None,
-        memory: int | None = None,
+        memory: int | Literal["classes"] | None = None,
         past_mode: PastMode = "eval",
         compile: bool = False,
         memory_device: torch.device | str | None = None,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if decay is None and memory is not None:
+        if decay is None and memory not in (None, "classes"):
             decay = DECAY_A_VISIT
-        settings = {"temperature": temperature, "tolerance": tolerance, "agreement": agreement}
-        term = Distillation(weight=weight, activation=activation, **settings)
+        given = {"weight": weight, "temperature": temperature, "tolerance": tolerance}
+        recipe = CLASS_RECIPE if memory == "classes" else RECIPE
+        settings = {name: recipe[name] if x == "auto" else x for name, x in given.items()}
+        term = Distillation(agreement=agreement, activation=activation, **settings)
         source = source_for(memory, 1, decay, past_mode, compile, memory_device, process_group)
         super().__init__(optimizer, model, term, source, warmup)

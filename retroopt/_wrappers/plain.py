@@ -1,5 +1,6 @@
 """Plain training behind a wrapper's interface, so that one loop serves every arm."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,8 +12,13 @@ from retroopt._sources.source import Source
 from retroopt._terms.task import Task
 from retroopt._terms.term import Term, zero
 from retroopt._wrappers.core import PastWrapper
-from retroopt._wrappers.distill import DistillWrapper
+from retroopt._wrappers.distill import RECIPE, DistillWrapper
 from retroopt._wrappers.retro import RetroWrapper
+
+
+class _Present(Source):
+    def lend(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class Plain(PastWrapper):
@@ -30,9 +36,10 @@ class Plain(PastWrapper):
         **options: Any,
     ) -> None:
         term = term or Term(weight=0.0, activation=None)
-        super().__init__(optimizer, model, term, source or Source())
+        super().__init__(optimizer, model, term, source or _Present())
         for preset in (DistillWrapper, RetroWrapper):
-            vars(self).update(preset.__init__.__kwdefaults__ or {}, **options)
+            vars(self).update(preset.__init__.__kwdefaults__ or {})
+        vars(self).update(RECIPE, **options)
 
     def loss(self, output: Tensor, target: Tensor | None, *_: Any, **options: Any) -> Tensor:
         if torch.is_grad_enabled():

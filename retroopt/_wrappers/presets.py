@@ -1,7 +1,8 @@
 """What ``RetroWrapper`` and ``DistillWrapper`` share: the options that choose a source."""
 
-from typing import Any, cast
+from typing import Any, Literal, cast
 
+from retroopt._sources.classes import ClassMemory
 from retroopt._sources.memory import Memory
 from retroopt._sources.snapshot import PastMode, Snapshot
 from retroopt._sources.source import Source
@@ -23,7 +24,7 @@ class Preset(PastWrapper):
 
 
 def source_for(
-    memory: int | None,
+    memory: int | Literal["classes"] | None,
     period: int | None,
     decay: float | None,
     past_mode: PastMode,
@@ -39,6 +40,12 @@ def source_for(
     for name, value, default in (("compile", compile, False), ("past_mode", past_mode, "eval")):
         if value != default:
             raise no_effect(name, value, with_memory=True)
+    if isinstance(memory, str):
+        if memory != "classes":
+            raise ValueError(f"memory must be 'classes' or the number of samples, got {memory!r}.")
+        if memory_device is not None:
+            raise ValueError("memory_device is for a memory of samples. Leave it out.")
+        return ClassMemory(decay=decay, process_group=process_group)
     return Memory(memory=memory, decay=decay, device=memory_device, process_group=process_group)
 
 

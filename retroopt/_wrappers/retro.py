@@ -57,6 +57,7 @@ class RetroWrapper(Preset):
 
     kappa: float
     norm: Norm | None
+    memory: int | None
 
     def __init__(
         self,
@@ -75,6 +76,11 @@ class RetroWrapper(Preset):
         memory_device: torch.device | str | None = None,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
+        if isinstance(memory, str):
+            raise ValueError(
+                f"RetroWrapper needs each sample's own past, which memory={memory!r} does not "
+                "keep. Use memory=len(dataset), or the snapshot, or DistillWrapper."
+            )
         if memory is not None and period not in (SAFE_PERIOD, None):
             raise no_effect("period", period, with_memory=True)
         term = Retrospective(weight=weight, activation=activation, kappa=kappa, norm=norm)

@@ -1,14 +1,11 @@
 """What the wrappers must beat, behind the same interface. They ignore the wrappers' options."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from retroopt._replay.layout import Layout
 from retroopt._sources.snapshot import Snapshot
 from retroopt._terms.label_smoothing import Smoothing
 from retroopt._wrappers.core import PastWrapper
@@ -56,24 +53,3 @@ class WeightAverage(Plain):
     ) -> None:
         average = Snapshot(period=1, decay=decay, past_mode="eval")
         super().__init__(optimizer, model, None, average, decay=decay, **options)
-
-    @contextmanager
-    def past_weights(self) -> Iterator[None]:
-        """Put the averaged parameters in the model, and the live ones back on the way out."""
-        average, parameters = self._source.state_dict()["tensors"], Layout(self._model).parameters
-        live = {name: p.detach().clone() for name, p in parameters.items() if name in average}
-
-        def install(values: dict[str, torch.Tensor]) -> None:
-            for name in live:
-                parameters[name].detach().copy_(values[name])
-
-        try:
-            install(average)
-            with self.register_step_pre_hook(_refuse_step):
-                yield
-        finally:
-            install(live)
-
-
-def _refuse_step(*_: object) -> NoReturn:
-    raise RuntimeError("step() inside past_weights() would be undone. Only evaluate there.")

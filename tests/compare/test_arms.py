@@ -75,7 +75,7 @@ def test_one_function_serves_every_ready_made_arm():
     by_hand = {"by hand": Arm(arguments={"smoothing": 0.1})}
     result = compare(train, arms={**DEFAULT_ARMS, **RIVAL_ARMS, **memory_arms(40), **by_hand})
     assert result.row("label smoothing").mean == pytest.approx(result.row("by hand").mean)
-    assert len({row.mean for row in result.rows[:-1]}) == 7
+    assert len({row.mean for row in result.rows[:-1]}) == 8
     assert result.row("label smoothing").settings == {"wrapper": "LabelSmoothing", "smoothing": 0.1}
     plain, average = (result.runs_of(result.row(arm)) for arm in ("plain", "weight average"))
     assert [run.end for run in average] == [run.end for run in plain]
@@ -152,3 +152,8 @@ def test_plain_runs_a_loop_without_labels():
     result = compare(label_free, arms={"distillation": DistillWrapper})
     assert [row.failed for row in result.rows] == [0, 0]
     assert result.row("distillation").difference != 0
+
+
+def test_a_distill_wrapper_with_no_term_is_evaluated_on_its_average():
+    result = compare(train, arms=AVERAGE | {"no term": partial(DistillWrapper, weight=0)})
+    assert result.row("no term").mean == result.row("weight average").mean != result.rows[0].mean

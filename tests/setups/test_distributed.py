@@ -1,5 +1,6 @@
 """Two gloo processes on loopback, against one process on the joined batch."""
 
+import gc
 import traceback
 from datetime import timedelta
 from functools import partial
@@ -55,6 +56,7 @@ def the_whole_step_on_the_bare_module_syncs(kind, wrapped, folder):
     model = h.make_model()
     opt = h.wrap(kind, model) if wrapped == "first" else None
     parallel = DistributedDataParallel(model)
+    gc.freeze()  # It hides the parallel module from a plain search.
     h.train(opt or h.wrap(kind, model), model, own_half(BATCHES), h.whole_step)
     assert_follows_one_process(kind, parallel)
 
@@ -146,6 +148,22 @@ def ddp_keeps_syncing_buffers(through, folder):
     assert entry(opt.state_dict())["past"]["names"][0] == "0.weight"
 
 
+def the_past_weights_are_lent_and_copied(scheme, folder):
+    model, other = (PARALLEL[scheme](h.make_model()) for _ in range(2))
+    opt, literal = h.wrap("distill", model), h.reference("distill", h.make_model())
+    x = BATCHES[0][1]
+    for batch, half in zip(BATCHES, own_half(BATCHES), strict=True):
+        h.own_loop(opt, model, half), literal.train_on(batch)
+        with torch.no_grad():
+            model(x)  # It may leave the live weights gathered.
+            with opt.past_weights():
+                torch.testing.assert_close(model(x), literal.past(x))
+    other.load_state_dict(opt.past_state_dict())
+    with torch.no_grad():
+        torch.testing.assert_close(other(x), literal.past(x))
+    assert_follows_one_process("distill", model)
+
+
 def the_snapshot_is_sharded(folder):
     model = sharded(h.make_model())
     opt = h.wrap("retro", model)
@@ -193,6 +211,7 @@ CASES = {
         *((uneven_batches_give_every_rank_the_same_memory, k) for k in h.KINDS if "memory" in k),
         *((ddp_keeps_syncing_buffers, through) for through in ("net", "wrapper")),
         *((smoothness_takes_pairs_across_ranks, neighbors) for neighbors in (None, 2)),
+        *((the_past_weights_are_lent_and_copied, scheme) for scheme in PARALLEL),
         (the_snapshot_is_sharded,),
         (what_cannot_work_is_refused,),
     ]

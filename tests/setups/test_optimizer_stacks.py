@@ -34,9 +34,18 @@ def test_stepping_the_inner_optimizer_is_refused(kind, when):
     h.assert_same(model, before, 0)
 
 
+def test_a_leftover_step_after_the_whole_step_is_refused():
+    model = h.make_model()
+    opt = h.wrap("retro", model)
+    h.whole_step(opt, model, BATCHES[0])
+    with pytest.raises(RuntimeError, match="behind the back of its wrapper"):
+        opt.base.step()
+
+
 def test_the_inner_optimizer_may_go_on_alone_or_under_a_new_wrapper():
     model = h.make_model()
     unused = h.wrap("distill", model)
+    unused.past(lambda net: net(BATCHES[0][1]))
     opt, literal = h.wrap("retro", model, unused.base), h.reference("retro", model)
     h.train(opt, model, BATCHES), h.train_reference(literal, BATCHES)
     del unused

@@ -37,6 +37,7 @@ DRAWN = {
     "retro-memory": retro,
     "distill": distill | {"decay": st.none() | decays},
     "distill-memory": distill | {"decay": decays},
+    "class-memory": distill | {"decay": st.none() | decays},
 }
 
 

@@ -58,8 +58,11 @@ def test_resuming_in_a_new_process_is_exact(tmp_path):
     torch.testing.assert_close(torch.load(path), expected, atol=0, rtol=0)
 
 
-@h.each_kind
-@pytest.mark.parametrize("file", sorted(STORED.glob("format-*.pt")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    ("file", "kind"),
+    [(file, kind) for file in sorted(STORED.glob("format-*.pt")) for kind in torch.load(file)],
+    ids=lambda value: getattr(value, "stem", value),
+)
 @pytest.mark.parametrize("sharded", [False, True], ids=["file", "distributed"])
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_stored_checkpoints_keep_loading(kind, file, sharded, tmp_path):
@@ -79,7 +82,7 @@ def test_stored_checkpoints_keep_loading(kind, file, sharded, tmp_path):
     h.assert_same(h.train(opt, model, batches[4:]), h.train_reference(literal, batches))
 
 
-@h.each_kind
+@pytest.mark.parametrize("kind", ["retro", "retro-memory", "distill", "distill-memory"])
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.1"])
 def test_wrappers_that_a_release_pickled_whole_train_on(kind, release):
     # Our own files: for every kind, (model, wrapper) after four of the batches.
@@ -99,7 +102,18 @@ def test_a_saved_norm_outlives_the_new_default():
 
 def test_the_current_format_has_a_stored_checkpoint():
     version = entry(build("retro")[1].state_dict())["format"]
-    assert (STORED / f"format-{version}.pt").exists()
+    assert torch.load(STORED / f"format-{version}.pt").keys() == h.KINDS.keys()
+
+
+@h.each_snapshot
+def test_the_optimizer_may_be_loaded_before_a_model_with_frozen_weights(kind):
+    model, resumed = h.make_model(), h.make_model()
+    model[0].requires_grad_(False).weight.mul_(2), resumed[0].requires_grad_(False)
+    opt, again = h.wrap(kind, model), h.wrap(kind, resumed)
+    h.train(opt, model, BATCHES[:4])
+    again.load_state_dict(through_a_file(opt.state_dict()))
+    resumed.load_state_dict(model.state_dict())
+    h.assert_same(h.train(again, resumed, BATCHES[4:]), h.train(opt, model, BATCHES[4:]), 0)
 
 
 @h.each_kind

@@ -82,7 +82,7 @@ def test_each_head_has_its_own_table(widths):
     heads = nn.ModuleList(nn.Linear(3, width).double() for width in widths)
 
     def terms(opt):
-        return [opt.loss(head(model(x)), y % 2, index=torch.arange(8)) for head in heads]
+        return [opt.loss(heads[n](model(x)), y % 2, index=range(8), head=2 * n) for n in (0, 1)]
 
     def build():
         return h.wrap("distill-memory", model, torch.optim.SGD(model.parameters(), 0), warmup=0)
@@ -101,11 +101,38 @@ def test_each_head_has_its_own_table(widths):
     assert abs(first) < 1e-12 < 0.01 < second
 
 
-def test_heads_on_partly_the_same_samples_are_refused():
-    probe, outputs = Probe(), torch.ones(2, 2, requires_grad=True).unbind()
-    probe.opt.loss(outputs[0], None, index=[0, 1])
-    with pytest.raises(ValueError, match="its own rows"):
-        probe.opt.loss(outputs[1], None, index=[1, 2])
+@pytest.mark.parametrize("kind", ["distill-memory", "class-memory"])
+@pytest.mark.parametrize("how", ["together", "by turns", "split", "no bias", "autocast"])
+def test_heads_that_would_share_a_table_are_refused(kind, how):
+    layers = nn.ModuleList(nn.Linear(5, 6, bias=how != "no bias") for _ in range(2))
+    opt, [(index, x, y)] = h.wrap(kind, layers), h.make_batches(1, dtype=torch.float32)
+    with torch.autocast("cpu", enabled=how == "autocast"):
+        first, second = layers[0](x).chunk(2, 1) if how == "split" else (f(x) for f in layers)
+    opt.loss(first, y, index=index).backward()
+    if how == "by turns":
+        opt.step()
+    with pytest.raises(ValueError, match=r"another layer.*head=1"):
+        opt.loss(second, y, index=index)
+
+
+def test_heads_that_autograd_does_not_show_are_told_by_their_targets():
+    model, (index, x, y) = h.make_model(), h.make_batches(2)[1]
+    opt = h.wrap("distill-memory", model)
+    opt.loss(model(x) * 2, y, index=index)
+    with pytest.raises(ValueError, match=r"two targets.*head=1"):
+        opt.loss(model(x) * 3, (y + 1) % 3, index=index)
+
+
+@h.each_memory
+def test_views_of_the_same_samples_and_overlapping_batches_share_the_rows(kind):
+    model, batches = h.make_model(), h.make_batches(8)
+    opt, literal = h.wrap(kind, model), h.reference(kind, model)
+    for (index, x, y), other in zip(batches[:4], batches[4:], strict=True):
+        views = (index, x, y), (index, x + 0.1, y), other
+        opt.zero_grad()
+        (sum(h.total_loss(opt, model, view) for view in views) / 3).backward()
+        opt.step(), literal.train_on(*views)
+    h.assert_same(model, literal.model)
 
 
 @h.each_memory
@@ -116,16 +143,15 @@ def test_mixup_is_refused(kind, form):
     output, fixed = model(x), torch.eye(3).double()[y]
     fixed = 0.9 * fixed + 0.1 / 3 if form == "smoothed" else fixed
     opt.loss(output, y if form == "two calls" else fixed, index=index)
-    mixed = y.roll(1) if form == "two calls" else fixed.lerp(fixed.roll(1, 0), 0.3)
+    mixed = y.roll(1) if form == "two calls" else fixed.lerp(fixed.roll(1, 0), 0.37)
     with pytest.raises(ValueError, match=r"mixup.*snapshot"):
         opt.loss(output if form == "two calls" else model(x), mixed, index=index)
 
 
-@pytest.mark.parametrize("labels", ["a teacher's", "three votes"])
-def test_fixed_soft_labels_are_no_mixup(labels):
+@pytest.mark.parametrize("votes", [None, 3, 5])
+def test_fixed_soft_labels_are_no_mixup(votes):
     model, [(index, x, _)] = h.make_model(), h.make_batches(1)
-    votes = torch.eye(3)[torch.randint(3, (3, 8))].mean(0)
-    soft = votes if labels == "three votes" else torch.randn(8, 3).softmax(1)
+    soft = torch.tensor([[2, votes - 2, 0]] * 8) / votes if votes else torch.randn(8, 3).softmax(1)
     opt = h.wrap("retro-memory", model, activation="softmax")
     for _ in range(2):
         opt.step(
@@ -147,6 +173,14 @@ def test_a_batch_whose_gradients_are_zeroed_is_forgotten(how):
         else:
             {"model": model, "opt": opt}[how].zero_grad(set_to_none=False)
     h.assert_same(model, literal.model)
+
+
+def test_a_batch_that_is_discarded_just_before_the_step_is_forgotten():
+    probe = Probe()
+    probe.show([1], [9.0]).backward()
+    probe.opt.zero_grad()
+    probe.opt.step()
+    assert probe.read() == [0, 0, 0, 0]
 
 
 def test_duplicates_are_averaged_over_the_whole_step_and_read_only_after_it():

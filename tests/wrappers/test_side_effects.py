@@ -353,3 +353,30 @@ def test_weights_of_a_tensor_subclass_are_refused_at_once():
     opt = h.wrap("distill", model)
     h.train(opt, model, h.make_batches(4, dtype=torch.float32))
     assert opt.last_term > 0
+
+
+def test_past_lets_a_hook_hand_over_the_past_features():
+    model, features, batches = h.make_model(), {}, h.make_batches(2)
+    model[0].register_forward_hook(lambda _, x, output: features.update(hidden=output))
+    opt, first = h.wrap("retro", model), model[0](batches[0][1])
+    h.train(opt, model, batches)
+    for _ in range(2):
+        model(batches[0][1])
+        opt.past(lambda net: net(batches[0][1]))
+        torch.testing.assert_close(features["hidden"], first)
+
+
+def test_a_model_whose_train_is_its_own_loop_and_that_renews_a_constant():
+    class Homemade(nn.Linear):
+        scale = None
+
+        def train(self, epochs=10):
+            raise AssertionError
+
+        def forward(self, x):
+            self.scale = torch.tensor(2.0) if self.scale is None else self.scale.clone()
+            return super().forward(x) * self.scale
+
+    model, (_, x, y) = Homemade(5, 3).double(), h.make_batches(1)[0]
+    opt = h.wrap("distill", model, warmup=0)
+    assert opt.loss(model(x), y, lambda net: net(x)) == 0

@@ -65,10 +65,40 @@ def test_class_weights_ignore_index_and_reduction(spelling, reduction):
     torch.testing.assert_close(in_each_form(opt, model, Y, criterion), expected.detach())
 
 
-def test_a_sum_that_is_divided_again_is_a_mean():
+class Rescaled(nn.CrossEntropyLoss):
+    def forward(self, output, target):
+        return super().forward(output, target).sum() / len(target)
+
+
+each_loss = partial(F.cross_entropy, reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("criterion", "scale"),
+    [
+        (Rescaled(reduction="sum"), 1),
+        (Rescaled(reduction="none"), 1),
+        (lambda out, y: each_loss(out, y).mean() + out.square().sum(), 1),
+        (lambda out, y: each_loss(out, y).sum(), 12),
+        (lambda out, y: out.mean() + F.cross_entropy(out, y, reduction="sum"), 12),
+    ],
+)
+def test_a_loss_is_a_sum_only_if_nothing_divides_it(criterion, scale):
     model, opt, past = aged()
-    term = in_each_form(opt, model, Y, lambda o, y: F.cross_entropy(o, y, reduction="sum") / 12)
-    torch.testing.assert_close(term, 0.1 * reference.retrospective(model(X), past, Y).mean())
+    expected = 0.1 * scale * reference.retrospective(model(X), past, Y).mean()
+    torch.testing.assert_close(in_each_form(opt, model, Y, criterion), expected)
+
+
+def test_the_ignore_index_of_a_loss_written_by_hand():
+    class ByHand:
+        ignore_index = 255
+
+        def __call__(self, output, target):
+            return -output.log_softmax(1)[target != 255, target[target != 255]].mean()
+
+    model, opt, past = aged()
+    expected = 0.1 * reference.retrospective(model(X), past, Y)[Y > 0].mean()
+    torch.testing.assert_close(in_each_form(opt, model, Y.where(Y > 0, 255), ByHand()), expected)
 
 
 def test_an_unreduced_criterion_gives_an_unreduced_term():
@@ -92,6 +122,9 @@ def test_pos_weight_and_element_weights():
     criterion = nn.BCEWithLogitsLoss(WEIGHT.flip(0), pos_weight=WEIGHT)
     expected = (each * WEIGHT.flip(0) * WEIGHT.where(labels == 1, 1)).mean()
     torch.testing.assert_close(in_each_form(opt, model, labels, criterion), expected)
+    flat = nn.BCEWithLogitsLoss(pos_weight=WEIGHT[2])
+    term = in_each_form(opt, model, labels, lambda o, y: flat(o.view(-1), y.view(-1)))
+    torch.testing.assert_close(term, (each * (1 + 4 * labels)).mean())
     transposed = partial(F.binary_cross_entropy_with_logits, weight=WEIGHT[:, None])
     with pytest.raises(ValueError, match="cannot match"):
         opt.loss(model(X), labels, forward, criterion=lambda o, y: transposed(o.T, y.T))
@@ -113,7 +146,9 @@ def test_class_weights_keep_a_rare_classs_recall():
 
 
 @pytest.mark.parametrize("wrapper", [RetroWrapper, DistillWrapper])
-@pytest.mark.parametrize("how", ["own loop", "another view", "indexed", "by hand in step", "twice"])
+@pytest.mark.parametrize(
+    "how", ["own loop", "another view", "a copy", "indexed", "by hand in step", "twice"]
+)
 def test_padding_that_only_the_task_loss_knows_of_gets_no_gradient(wrapper, how):
     model, opt, _ = aged(wrapper)
     output, kept, terms = model(X), Y != 0, 1 + (how == "twice")
@@ -129,6 +164,10 @@ def test_padding_that_only_the_task_loss_knows_of_gets_no_gradient(wrapper, how)
         logits = output.view(2, 6, 3)
         loss = F.cross_entropy(logits.transpose(1, 2), Y.view(2, 6), ignore_index=0)
         output = logits.flatten(0, 1)
+    elif how == "a copy":  # As when a language model's logits are shifted and flattened.
+        logits = F.pad(output.view(2, 6, 3), (0, 0, 0, 1))
+        loss = F.cross_entropy(logits[:, :-1].reshape(-1, 3), Y, ignore_index=0)
+        output = logits[:, :-1].reshape(-1, 3)
     elif how != "indexed":
         loss = F.cross_entropy(output, Y, ignore_index=0)
     loss = loss + sum(opt.loss(output, Y, forward) for _ in range(terms))
@@ -157,13 +196,59 @@ def test_regression_targets_that_are_masked_by_value(missing, whole):
     torch.testing.assert_close(gradients(model), expected)
 
 
-@pytest.mark.parametrize("task", ["satisfied hinge", "none", "stated"])
+@pytest.mark.parametrize("penalty", [0, 1e-4])
+def test_a_sentinel_does_not_ruin_small_batches(penalty):
+    model, truth = nn.Linear(4, 1), torch.tensor([[1.0], [-1], [0.5], [0]])
+    opt = RetroWrapper(torch.optim.SGD(model.parameters(), 0.03), model, activation="identity")
+    for step, x in enumerate(torch.randn(200, 4, 4)):
+        known = torch.rand(4, 1) < 0.5 if step else torch.eye(4, 1).bool()  # Some have none.
+        output, target = model(x), (x @ truth).where(known, -999)
+        loss = ((output - target) * known).square().mean() + penalty * output.square().mean()
+        gradients(model, loss + opt.loss(output, target, lambda net, x=x: net(x)))
+        opt.step()
+    torch.testing.assert_close(model.weight.T, truth, atol=0.02, rtol=0)
+
+
+def test_unlabelled_samples_keep_the_pull_toward_the_past():
+    model, opt, past = aged(DistillWrapper)
+    term = reference.distillation(output := model(X), past, tolerance=0.1).mean()
+    expected = gradients(model, F.cross_entropy(output[:4], Y[:4]) + term)
+    term = opt.loss(output := model(X), Y.where(torch.arange(12) < 4, 0), forward)
+    actual = gradients(model, F.cross_entropy(output[:4], Y[:4]) + term)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_regression_loss_that_forgives_small_errors_masks_nothing():
+    (model, opt, past), target = aged(activation="identity"), torch.randn(12, 3).double()
+
+    def criterion(output, target):
+        return ((output - target).abs() - 0.5).relu().mean()
+
+    term = retrospective_loss(output := model(X), past, target, norm="l2", activation="identity")
+    expected = gradients(model, criterion(output, target) + 0.1 * term)
+    opt.step(forward, target=target, criterion=criterion)
+    torch.testing.assert_close(gradients(model), expected)
+
+
+def test_batched_gradients_and_the_real_view_of_a_complex_output():
+    def spectrum(net):
+        return torch.view_as_real(torch.fft.fft(net(X)))
+
+    model, opt, _ = aged(activation="identity")
+    target, weight = torch.randn(12, 3, 2).double(), model[0].weight
+    each = opt.loss(spectrum(model), target, spectrum, reduction="none").flatten()
+    rows = torch.autograd.grad(each, weight, torch.eye(72).double(), True, is_grads_batched=True)
+    torch.testing.assert_close(rows[0].sum(0), torch.autograd.grad(each.sum(), weight)[0])
+
+
+@pytest.mark.parametrize("task", ["satisfied hinge", "narrow hinge", "none", "stated"])
 def test_the_term_is_whole_where_the_task_loss_masks_nothing(task):
     model, opt, past = aged()
     model[-1].weight.data *= 8
     labels = model(X).argmax(1).where(Y > 0, Y)
     criterion = {
         "satisfied hinge": lambda out: F.multi_margin_loss(out, labels),
+        "narrow hinge": lambda out: F.multi_margin_loss(out, labels, margin=0.1),
         "none": lambda out: 0,
         "stated": lambda out: F.cross_entropy(out[:4], labels[:4]),
     }[task]

@@ -1,0 +1,140 @@
+"""The past as a table of each class's earlier outputs."""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from retroopt import _checks
+from retroopt._settings import Setting
+from retroopt._sources.source import Request
+from retroopt._sources.tables import Table, Tables
+from retroopt._terms.task import class_dim
+
+MOST_CLASSES = 10_000  # A table of 400 MB.
+LEAST_HORIZON, HORIZON_SHARE = 10.0, 0.03
+"""A class's average spans this many of its samples, plus this share of those that it has had."""
+
+_FLOOR = -30.0  # For log-probabilities, so that one masked logit cannot ruin an average.
+_MASKED = -1e3
+_FOR_MIXUP = "Pass the mixed labels in one call: s * F.one_hot(a, C) + (1 - s) * F.one_hot(b, C)."
+
+
+class _Write(NamedTuple):
+    """Sums of rows for a table, each with its class and its number of samples."""
+
+    classes: Tensor
+    sums: Tensor
+    samples: Tensor
+
+
+class ClassMemory(Tables):
+    """For each head, a moving average of each class's outputs, which starts as a uniform guess.
+
+    A row holds the log-probabilities of a class's samples, and last the share that were right.
+    The past is trusted by the square of that share's mean over the classes that have occurred. A
+    model that still underfits would otherwise be held to its own confusion.
+    """
+
+    memory = Setting(lambda name, value: _checks.one_of(name, value, ("classes",)))
+    decay = Setting(_checks.fraction_or_none)
+
+    def __init__(
+        self, *, process_group: "dist.ProcessGroup | None" = None, **settings: Any
+    ) -> None:
+        super().__init__(process_group, memory="classes", **settings)
+
+    def check(self, request: Request, *, first: bool) -> Request:
+        output, task = request.output, request.task
+        if task.activation != "softmax" or task.target is None:
+            raise ValueError(
+                "memory='classes' needs labels of one class out of many, and this task has "
+                f"{'no target' if task.target is None else f'activation={task.activation!r}'}. "
+                "Use memory=len(dataset) with index=, or leave memory= out and pass a closure."
+            )
+        classes = output.shape[class_dim(output)]
+        if classes > MOST_CLASSES:
+            raise ValueError(
+                f"memory='classes' would need a table of {classes:,} x {classes:,} numbers, and "
+                f"takes at most {MOST_CLASSES:,} classes. Leave memory= out and pass a closure."
+            )
+        request = request._replace(index=None)
+        if request.trains:
+            self._heads.check(request, _FOR_MIXUP)
+        self._follow(request, (classes, classes + 1), output.device)
+        return request
+
+    def recall(self, request: Request) -> tuple[Tensor, Tensor]:
+        now, target = request.output.detach(), request.task.target
+        assert target is not None
+        if request.head not in self._tables:
+            return now, now.new_zeros(())
+        (averages, samples), dim = self._tables[request.head], class_dim(now)
+        if target.is_floating_point():
+            past = _product(target.detach().movedim(dim, -1), averages[:, :-1])
+        else:
+            past = averages[target, :-1]
+        accuracy = averages[:, -1].sum() / samples.count_nonzero().clamp(min=1)
+        return past.movedim(-1, dim).where(now > _MASKED, now), accuracy.square()
+
+    def note(self, request: Request, term: Tensor) -> None:
+        self._pending.add((request.head, _summed(request)), term)
+
+    def _rows(self, table: Table) -> int:
+        return table.averages.shape[1] - 1
+
+    def _write(self, table: Table, writes: list[_Write], shared: bool) -> None:
+        """A class with ``n`` new samples moves ``n / (n + horizon)`` of the way to their mean."""
+        writes = [self._over_ranks(table, writes)] if shared else writes
+        if not writes:
+            return
+        classes, sums, samples = (
+            writes[0] if len(writes) == 1 else map(torch.cat, zip(*writes, strict=True))
+        )
+        new = torch.zeros_like(table.mass).index_add_(0, classes, samples)
+        if self.decay is None:
+            total = new.add(table.mass, alpha=HORIZON_SHARE).add_(LEAST_HORIZON)
+        else:
+            total = new.clamp(min=1) / (1 - self.decay)
+        change = sums.addcmul(table.averages[classes], samples[:, None], value=-1)
+        table.averages.index_add_(0, classes, change.div_(total[classes, None]))
+        table.mass.add_(new)
+
+    def _over_ranks(self, table: Table, writes: list[_Write]) -> _Write:
+        """One row for each class, so that the ranks need not tell each other their sizes."""
+        classes = torch.arange(len(table.mass), device=table.mass.device)
+        total = table.averages.new_zeros(len(classes), len(classes) + 2)
+        for write in writes:
+            total.index_add_(0, write.classes, torch.cat([write.sums, write.samples[:, None]], 1))
+        dist.all_reduce(total, group=self._process_group)
+        return _Write(classes, total[:, :-1], total[:, -1])
+
+
+def _summed(request: Request) -> _Write:
+    """One call's write: a row for each position if they are few, and otherwise for each class."""
+    output, target, counted = request.output.detach(), request.task.target, request.task.counted
+    assert target is not None
+    dim, soft = class_dim(output), target.is_floating_point()
+    classes, dtype = output.shape[dim], _checks.working_dtype(output)
+    logits = output.movedim(dim, -1).reshape(-1, classes)
+    target = target.detach().movedim(dim, -1).reshape(-1, classes) if soft else target.flatten()
+    highest, guesses = logits.max(1)
+    right = guesses == (target.argmax(1) if soft else target)
+    counts = highest.isfinite() if counted is None else highest.isfinite() & counted.flatten()
+    rows = torch.cat([logits.log_softmax(1, dtype=dtype).clamp_(min=_FLOOR), right[:, None]], 1)
+    rows, samples = rows.where(counts[:, None], 0.0), counts.to(dtype)
+    if not soft and len(rows) <= max(classes, 256):
+        return _Write(target.clone(), rows, samples)
+    every = torch.arange(classes, device=rows.device)
+    if soft:
+        return _Write(every, _product(target.T, rows), _product(target.T, samples))
+    sums = rows.new_zeros(classes, classes + 1).index_add_(0, target, rows)
+    return _Write(every, sums, samples.new_zeros(classes).index_add_(0, target, samples))
+
+
+def _product(shares: Tensor, rows: Tensor) -> Tensor:
+    """In the precision of ``rows``, whatever autocast would choose."""
+    with nullcontext() if rows.is_meta else torch.autocast(rows.device.type, enabled=False):
+        return shares.to(rows.dtype) @ rows
