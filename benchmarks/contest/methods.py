@@ -133,6 +133,5 @@ class _WithTerm(Plain):
 
     def loss(self, x: Tensor, y: Tensor, index: Tensor) -> Tensor:
         output = self.model(x)
-        past = {"index": index} if self.optimizer.memory else {"closure": lambda net: net(x)}
-        term: Tensor = self.optimizer.loss(output, y, **past)
+        term: Tensor = self.optimizer.loss(output, y, lambda net: net(x), index=index)
         return self.task_loss(output, y) + term

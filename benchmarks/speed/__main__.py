@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from benchmarks.options import results_folder
-from benchmarks.speed import arms, smoothness, steps, timing, upkeep
+from benchmarks.speed import arms, averages, smoothness, steps, timing, upkeep
 from benchmarks.speed.workloads import FOR_GPU, WORKLOADS
 
 _SMOOTHNESS_SHAPES = ((100, 128), (1024, 128), (4096, 128), (65536, 128), (256, 16), (2500, 512))
+_AVERAGED = ("lenet", "resnet-110", "encoder", "mobilenet")
 _LONG_RUNS = ("retro step()", "distill memory loss()")
 
 
@@ -26,6 +27,9 @@ def parts(device: torch.device, budget: float, quick: bool) -> dict[str, Callabl
         "smoothness": lambda: {
             f"{rows} x {width}": smoothness.measure(rows, width, device, budget / 8)
             for rows, width in shapes
+        },
+        "average": lambda: {
+            name: averages.measure(name, device, budget / 8) for name in _AVERAGED[: quick or None]
         },
         "long-run": lambda: {arm: upkeep.long_run(arm, device, length) for arm in _LONG_RUNS},
         "compare": partial(upkeep.comparison_tool, min(length, 300)),

@@ -89,7 +89,9 @@ def _ours(wrapper: Any, bench: Bench, *, own_loop: bool = False, **settings: Any
     settings |= {"period": None} if periodic else {}
     opt = wrapper(bench.optimizer_to_wrap(), bench.model, **settings)
     batches: list[dict[str, Tensor]] = [{}]
-    if opt.memory:  # Scattered over the table, and revisited, so that samples have a past.
+    if isinstance(
+        opt.memory, int
+    ):  # Scattered over the table, and revisited, so that samples have a past.
         order = torch.randperm(opt.memory, device=bench.labels.device)
         batches = [{"index": order.roll(i)[: len(bench.labels)].clone()} for i in (0, 7, 15)]
     turn = 0
@@ -125,6 +127,7 @@ ARMS: dict[str, Callable[[Bench], Arm]] = {
     "distill memory": partial(_distill, memory=10_000),
     "distill memory loss()": partial(_distill, memory=10_000, own_loop=True),
     "distill memory 10M": partial(_distill, memory=10_000_000),
+    "class memory loss()": partial(_distill, memory="classes", own_loop=True),
     "retro warm-up": partial(_retro, warmup=_NEVER),
     "weight=0 loss()": partial(_retro, weight=0.0, own_loop=True),
     "distill warm-up": partial(_distill, warmup=_NEVER),

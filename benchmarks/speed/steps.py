@@ -23,8 +23,9 @@ def measure(name: str, arm_names: list[str], device: torch.device, budget: float
     warnings.simplefilter("ignore", ShortPeriodWarning)
     torch.compiler.reset()
     bench = bench_for(name, device)
-    if bench.labels.max() > 100:  # A table of ten million such rows would not fit.
-        arm_names = [arm for arm in arm_names if "memory" not in arm]
+    classes = bench.labels.max()
+    too_large = "memory" if classes > 10_000 else "10M" if classes > 100 else None
+    arm_names = [arm for arm in arm_names if not (too_large and too_large in arm)]
     built = {arm: arms.ARMS[arm](bench) for arm in arm_names}
     start_up = {arm: timing.seconds(built[arm].step, device, 4) * 4 for arm in built}
 

@@ -66,6 +66,7 @@ def _cora_sized() -> Workload:
 TUNED_ON: dict[str, Callable[[], Workload]] = {
     "mlp": lambda: _images(mlp(), 32, 64),
     "lenet": lambda: _images(lenet(), 32, 1, 28, 28),
+    "lenet-1000": lambda: _images(lenet(1000), 32, 1, 28, 28),
     "resnet-20": lambda: _images(cifar_resnet(20), 32, 3, 32, 32),
     "resnet-110": lambda: _images(cifar_resnet(110), 16, 3, 32, 32),
     "gcn": _cora_sized,
