@@ -1,9 +1,5 @@
-"""Check the values of a batch on the host, and note its labels.
+"""Check the values of a batch on the host, and note its labels."""
 
-This runs at every step, so it uses NumPy, whose calls cost a fraction of torch's.
-"""
-
-import numpy as np
 from torch import Tensor
 
 from retroopt._audit.record import UNSEEN
@@ -15,36 +11,33 @@ _SAME_LABEL = (
 )
 
 
-def admit(known: Tensor, index: Tensor, labels: Tensor, classes: int, ignore_index: int) -> None:
+def admit(known: Tensor, index: Tensor, labels: Tensor, classes: int) -> None:
     """A refused batch leaves ``known`` as it was."""
-    table, at, given = known.numpy(), index.numpy(), labels.numpy()
-    values = given.tolist()
-    if ignore_index in values:
-        at, given = at[given != ignore_index], given[given != ignore_index]
-        values = given.tolist()
-    if not values:
-        return
-    if (least := min(values)) < 0 or max(values) >= classes:
+    if (label := _outside(labels, classes)) is not None:
         raise ValueError(
-            f"labels holds {least if least < 0 else max(values)}, but output has the classes 0 to "
-            f"{classes - 1}. To leave such samples out, build the audit with that ignore_index."
+            f"labels holds {label}, but output has the classes 0 to {classes - 1}. To leave such "
+            "samples out, build the audit with that ignore_index."
         )
-    if (least := at.min()) < 0 or at.max() >= len(table):
+    if (position := _outside(index, len(known))) is not None:
         raise ValueError(
-            f"index holds {least if least < 0 else at.max()}, outside the range 0 to "
-            f"{len(table) - 1}. Build the audit as LabelAudit(len(dataset)), and pass positions "
-            "in that data set."
+            f"index holds {position}, outside the range 0 to {len(known) - 1}. Build the audit as "
+            "LabelAudit(len(dataset)), and pass positions in that data set."
         )
-    before = table[at]
-    if before.tolist() == values:
+    before, given = known.index_select(0, index), labels.int()
+    if before.equal(given):
         return
-    table[at] = np.where(before == UNSEEN, given, before)
-    kept = table[at]
-    if kept.tolist() != values:
-        table[at] = before
-        row = (kept != given).argmax()
-        raise label_changed(int(at[row]), int(kept[row]), int(given[row]))
+    known[index] = given.where(before == UNSEEN, before)
+    kept = known.index_select(0, index)
+    if not kept.equal(given):
+        known[index] = before
+        row = (kept != given).nonzero()[0]
+        raise label_changed(int(index[row]), int(kept[row]), int(given[row]))
 
 
 def label_changed(sample: int, first: int, second: int) -> ValueError:
     return ValueError(f"Sample {sample} came with label {first} and with {second}. {_SAME_LABEL}")
+
+
+def _outside(values: Tensor, size: int) -> int | None:
+    least, greatest = map(int, values.aminmax()) if len(values) else (0, 0)
+    return least if least < 0 else greatest if greatest >= size else None

@@ -13,7 +13,7 @@ from retroopt import _checks
 from retroopt._audit import checkpoint
 from retroopt._audit.admission import admit
 from retroopt._audit.backlog import Backlog, Parcel
-from retroopt._audit.intake import checked_batch, class_count
+from retroopt._audit.intake import check_form, class_count, copied
 from retroopt._audit.judgement import judged
 from retroopt._audit.pace import Pace
 from retroopt._audit.ranks import Ranks
@@ -64,6 +64,7 @@ class LabelAudit:
         self._record, self._pace = Record.empty(self.samples), Pace()
         self._backlog, self._ranks = Backlog(), Ranks(process_group)
         self._classes = self._skipped = 0
+        self._form: list[object] = []
 
     @never_compiled
     def update(self, output: Tensor, labels: Any, index: Any) -> None:
@@ -74,21 +75,20 @@ class LabelAudit:
             labels: The class number of each row.
             index: The position of each row in the data set.
 
-        A refused batch is left out and the rest of the record is kept. This never waits for a GPU,
-        so a bad value in a tensor there is reported by a later call.
+        A refused batch is left out and the rest of the record is kept. To keep this call cheap and
+        never wait for a GPU, values are checked in bulk: a later call may report a bad one.
         """
-        batch = checked_batch(output, labels, index)
-        if not batch.output.shape[0]:
-            return
-        classes = class_count(batch.output)
-        if classes != self._classes:
-            self._check_classes(classes, "output", self._classes)
-        if on_host := batch.labels.is_cpu and batch.sample.is_cpu:
-            admit(self._record.labels, batch.sample, batch.labels, classes, self.ignore_index)
-        self._classes = classes
-        self._backlog.add(batch, checked=on_host)
-        for parcel in self._backlog.arrived():
-            self._receive(parcel)
+        batch = copied(output, labels, index)
+        if (form := batch.form()) != self._form:
+            check_form(batch)
+            if not batch.output.shape[0]:
+                return
+            self._check_classes(class_count(batch.output), "output", self._classes)
+            self._backlog.expect(batch)
+            self._classes, self._form = class_count(batch.output), form
+        if self._backlog.add(batch):
+            for parcel in self._backlog.arrived():
+                self._receive(parcel)
 
     def compute(self) -> AuditResult:
         """Judge the labels by the run so far. Training and :meth:`update` can go on afterwards."""
@@ -118,7 +118,7 @@ class LabelAudit:
         for own, saved in zip(self._record, state.record, strict=True):
             own.copy_(saved)
         self._classes, self._skipped, self._pace = state.classes, state.skipped, state.pace
-        self._backlog = Backlog()
+        self._backlog, self._form = Backlog(), []
         self._ranks.forget()
 
     def __repr__(self) -> str:
@@ -134,7 +134,7 @@ class LabelAudit:
                 f"{source} has {classes} classes, but class_names has {len(self.class_names)}. "
                 "Give one name for each class."
             )
-        if before:
+        if before not in (0, classes):
             raise ValueError(
                 f"{source} has {classes} classes, but earlier outputs had {before}. Use one "
                 "LabelAudit for each head."
@@ -146,30 +146,35 @@ class LabelAudit:
                 "output holds probabilities: each row is positive and sums to 1. Pass the logits "
                 "from before the softmax, or output.log()."
             )
-        visits, refusals = parcel.visits, []
-        counted = visits.labels != self.ignore_index
-        for size, end in zip(parcel.sizes, accumulate(parcel.sizes), strict=True):
-            if not parcel.checked:
-                rows = slice(end - size, end)
-                batch = visits.sample[rows], visits.labels[rows]
-                try:
-                    admit(self._record.labels, *batch, self._classes, self.ignore_index)
-                except ValueError as refusal:
+        visits, counted = parcel.visits, parcel.visits.labels != self.ignore_index
+        refusal = self._refusal(visits, counted, slice(None))
+        if refusal:  # Find the batches to blame, and keep the others.
+            for size, end in zip(parcel.sizes, accumulate(parcel.sizes), strict=True):
+                if self._refusal(visits, counted, rows := slice(end - size, end)):
                     counted[rows] = False
-                    refusals.append(refusal)
         self._divide()
         finite = visits.loss.isfinite()
-        self._skipped += int((counted & ~finite).sum())
+        self._skipped += int((counted & ~finite).count_nonzero())
         kept = (counted & finite).nonzero()[:, 0]
         if len(kept):
             self._add(visits if len(kept) == len(counted) else visits.take(kept))
-        if refusals:
-            raise ValueError(f"An earlier batch was left out of the audit. {refusals[0]}")
+        if refusal:
+            raise ValueError(f"The audit left out a recent batch. {refusal}")
+
+    def _refusal(self, visits: Visits, counted: Tensor, rows: slice) -> str | None:
+        index, labels = visits.sample[rows], visits.labels[rows]
+        if not counted[rows].all():
+            index, labels = index[counted[rows]], labels[counted[rows]]
+        try:
+            admit(self._record.labels, index, labels, self._classes)
+        except ValueError as error:
+            return str(error)
+        return None
 
     def _add(self, visits: Visits) -> None:
         ranks, lead = self._ranks.count, visits.lead
         first_row = self._pace.rows // ranks
-        weight = self._pace.weigh(lead, self.samples, ranks)
+        weight = self._pace.weigh(visits, self.samples, self._classes, ranks)
         for rows in rounds(visits.sample):
             part, right = visits.take(rows), lead.index_select(0, rows) < 0
             self._record.add(part, weight.index_select(0, rows))

@@ -15,6 +15,8 @@ from retroopt._audit.intake import Batch
 from retroopt._audit.visits import Visits, holds_probabilities, summarised
 
 _MOST_BATCHES, _MOST_NUMBERS = 64, 1 << 18
+_SENT_AT_ONCE = 32
+"""Most mistakes show in the first batches, and those are refused by the call that brought them."""
 
 
 class Parcel(NamedTuple):
@@ -22,7 +24,6 @@ class Parcel(NamedTuple):
     holds_probabilities: Tensor
     sizes: list[int]
     """Of the batches in it."""
-    checked: bool
     arrival: Any
     """A device's event, or None if the numbers are already here."""
 
@@ -31,19 +32,23 @@ class Backlog:
     def __init__(self) -> None:
         self._waiting: list[Batch] = []
         self._sent: deque[Parcel] = deque()
-        self._numbers = 0
-        self._kind: tuple[Any, ...] = ()
+        self._batches = self._room = 0
+        self._kind: list[object] = []
 
-    def add(self, batch: Batch, *, checked: bool) -> None:
-        output, labels, index = batch
-        kind = checked, output.shape[1:], output.dtype, output.device, labels.device, index.device
+    def expect(self, batch: Batch) -> None:
+        """Get ready for batches of this form."""
+        kind = [batch.output.shape[1:], *((tensor.dtype, tensor.device) for tensor in batch)]
         if kind != self._kind:
             self._send()
+        self._kind, self._room = kind, min(_MOST_BATCHES, _MOST_NUMBERS // batch.output.numel())
+
+    def add(self, batch: Batch) -> bool:
+        """Returns whether any parcel is on its way."""
         self._waiting.append(batch)
-        self._numbers += output.numel()
-        first, self._kind = not self._kind, kind  # Mistakes in the first batch show at once.
-        if first or len(self._waiting) == _MOST_BATCHES or self._numbers >= _MOST_NUMBERS:
+        self._batches += 1
+        if len(self._waiting) >= self._room or self._batches <= _SENT_AT_ONCE:
             self._send()
+        return bool(self._sent)
 
     def arrived(self) -> Iterator[Parcel]:
         while self._sent and (self._sent[0].arrival is None or self._sent[0].arrival.query()):
@@ -62,8 +67,8 @@ class Backlog:
         joined = Batch(*map(torch.cat, zip(*self._waiting, strict=True)))
         numbers = [*summarised(joined), holds_probabilities(joined.output)]
         (*columns, probabilities), arrival = to_host(numbers, joined.output.device)
-        self._sent.append(Parcel(Visits(*columns), probabilities, sizes, self._kind[0], arrival))
-        self._waiting, self._numbers = [], 0
+        self._sent.append(Parcel(Visits(*columns), probabilities, sizes, arrival))
+        self._waiting = []
 
 
 def to_host(tensors: list[Tensor], device: torch.device) -> tuple[list[Tensor], Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from retroopt import _checks
+from retroopt._audit.scoring import lowest_of_top
 
 
 class Confusion(NamedTuple):
@@ -66,5 +67,5 @@ class Findings:
         if count == 0:
             return torch.zeros(0, dtype=torch.long, device="cpu")
         # Sorting only the top keeps the summary of a large data set quick and small.
-        top = (self.score >= self.score.topk(count).values[-1]).nonzero()[:, 0]
+        top = (self.score >= lowest_of_top(self.score, count)).nonzero()[:, 0]
         return top[self.score[top].argsort(descending=True, stable=True)[:count]]

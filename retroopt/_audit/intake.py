@@ -13,17 +13,25 @@ class Batch(NamedTuple):
     labels: Tensor
     sample: Tensor
 
+    def form(self) -> list[object]:
+        """A batch of the same form as the last needs no new check."""
+        return [(tensor.shape, tensor.dtype, tensor.device) for tensor in self]
 
-def checked_batch(output: object, labels: Any, index: Any) -> Batch:
-    """Copies, because the caller may reuse any of the three."""
-    logits = _checks.float_tensor("output", output)
+
+def copied(output: Any, labels: Any, index: Any) -> Batch:
+    """The caller may reuse any of the three."""
+    logits = output if isinstance(output, Tensor) else _checks.float_tensor("output", output)
+    return Batch(logits.detach().clone(), _copy("labels", labels), _copy("index", index))
+
+
+def check_form(batch: Batch) -> None:
+    logits, labels, index = _checks.float_tensor("output", batch.output), *batch[1:]
     if logits.ndim not in (1, 2) or 0 in logits.shape[1:]:
         raise ValueError(
             f"output must have shape (N, classes), or (N,) for one logit, got "
             f"{tuple(logits.shape)}. For tokens or pixels, flatten them and give each an index."
         )
     rows = logits.shape[0]
-    labels, index = _copy("labels", labels), _copy("index", index)
     if rows and (labels.is_floating_point() or (labels.ndim == 2 and labels.shape[1] > 1)):
         raise TypeError(
             f"labels must be one class number for each sample, got {labels.dtype} of shape "
@@ -40,7 +48,6 @@ def checked_batch(output: object, labels: Any, index: Any) -> Batch:
             f"output has {rows} rows, but labels has shape {tuple(labels.shape)} and index has "
             f"shape {tuple(index.shape)}. Both must have shape ({rows},)."
         )
-    return Batch(logits.detach().clone(), labels, index)
 
 
 def class_count(output: Tensor) -> int:

@@ -3,20 +3,20 @@
 import math
 
 import torch
-from torch import Tensor
 
 from retroopt._audit import scoring
+from retroopt._audit.pace import skill
 from retroopt._audit.record import Record
 from retroopt._audit.result import AuditResult
 
-_FEWEST_VISITS = 2
+_FEWEST_VISITS, _LEAST_SKILL = 2, 0.1
 
 
 def judged(
     record: Record, classes: int, skipped: int, class_names: tuple[str, ...] | None
 ) -> AuditResult:
     found, seen = scoring.scores(record, classes), int(record.visits.count_nonzero())
-    doubt = _doubt(record, found.contradicted, seen, classes)
+    doubt = _doubt(record, seen, classes)
     return AuditResult(
         score=found.score,
         flagged=torch.zeros_like(found.contradicted) if doubt else scoring.flags(found, seen),
@@ -31,11 +31,17 @@ def judged(
     )
 
 
-def _doubt(record: Record, contradicted: Tensor, seen: int, classes: int) -> str | None:
+def _doubt(record: Record, seen: int, classes: int) -> str | None:
     if 2 * int((record.visits >= _FEWEST_VISITS).count_nonzero()) < seen:
         return "most samples were seen only once"
-    # Naming the commonest class every time contradicts all the other labels.
-    commonest = int((record.labels + 1).bincount(minlength=classes + 1)[1:].max())
-    if int(contradicted.count_nonzero()) > 0.8 * (seen - commonest):
-        return "the model is little better than a guess of the commonest class"
+    if _skill(record, seen, classes) < _LEAST_SKILL:
+        return "the model did little better than guessing by the sizes of the classes"
     return None
+
+
+def _skill(record: Record, seen: int, classes: int) -> float:
+    sizes, total = torch.zeros(classes, dtype=torch.float64), 0.0
+    for _, part in record.slices():
+        sizes += part.labels[part.visits > 0].bincount(minlength=classes)
+        total += float((part.probability / part.weight).nansum())
+    return skill(total / seen, float((sizes / seen).square().sum()))

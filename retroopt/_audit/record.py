@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from retroopt._audit.visits import RIVALS, Visits
 
 UNSEEN = -1
-_SLICE = 1 << 18
+_SLICE = 1 << 17
+_Entry = tuple[Tensor, Tensor]
+"""A class and its sum, for each row."""
 
 
 class Record(NamedTuple):
@@ -52,7 +55,7 @@ class Record(NamedTuple):
         self.visits.index_add_(0, at, torch.ones_like(at, dtype=torch.int32))
         self.weight.index_add_(0, at, weight)
         self.loss.index_add_(0, at, weight * visits.loss)
-        self.probability.index_add_(0, at, weight * (-visits.loss).exp())
+        self.probability.index_add_(0, at, weight * visits.probability)
         own = self.rivals.index_select(0, at), self.rival_probability.index_select(0, at)
         rivals, sums = strongest(*own, visits.rivals, weight[:, None] * visits.rival_probability)
         self.rivals.index_copy_(0, at, rivals)
@@ -79,28 +82,32 @@ class Record(NamedTuple):
 def strongest(
     classes: Tensor, sums: Tensor, other_classes: Tensor, other_sums: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Pool two short lists of classes in each row, and keep those with the largest sums."""
-    sums, other_sums = sums.T.contiguous(), other_sums.T.contiguous()  # Long rows vectorise.
-    for own, own_sum in zip(classes.T, sums, strict=True):
-        moved = other_sums * (own == other_classes.T)
-        own_sum += moved.sum(0)
-        other_sums = other_sums - moved
-    pooled, places = torch.cat([sums, other_sums]).T.contiguous(), []
-    largest = []
-    for _ in range(RIVALS):
-        value, place = pooled.max(1, keepdim=True)
-        pooled.scatter_(1, place, -1)
-        largest.append(value)
-        places.append(place)
-    names = torch.cat([classes, other_classes], 1).gather(1, torch.cat(places, 1))
-    return names, torch.cat(largest, 1)
+    """Pool two pairs of classes in each row, and keep the two with the largest sums."""
+    own = list(zip(classes.T.contiguous(), sums.T.contiguous(), strict=True))
+    new = []
+    for name, amount in zip(other_classes.T.contiguous(), other_sums.T.contiguous(), strict=True):
+        for place, (own_name, own_sum) in enumerate(own):
+            moved = amount * (name == own_name)
+            own[place], amount = (own_name, own_sum + moved), amount - moved
+        new.append((name, amount))
+    # Whole columns at a time: sorting four numbers in each row would take several times as long.
+    first, second = _larger_first(*own)
+    for entry in new:
+        first, second = _larger_first(first, _larger_first(second, entry)[0])
+    return torch.stack([first[0], second[0]], 1), torch.stack([first[1], second[1]], 1)
+
+
+def _larger_first(one: _Entry, other: _Entry) -> tuple[_Entry, _Entry]:
+    shift = (other[0] - one[0]) * (other[1] > one[1])
+    return (one[0] + shift, one[1].maximum(other[1])), (other[0] - shift, one[1].minimum(other[1]))
 
 
 def rounds(sample: Tensor) -> Iterator[Tensor]:
     """Rows in which no sample repeats: each sample's first visit, then its second, and so on."""
-    ordered, order = sample.sort(stable=True)
-    position = torch.arange(len(sample), device="cpu")
-    starts = torch.cat([ordered.new_ones(1, dtype=torch.bool), ordered[1:] != ordered[:-1]])
-    repeat = position - (position * starts).cummax(0).values
-    for number in range(int(repeat.max()) + 1):
-        yield order[repeat == number]
+    position = np.arange(len(sample))
+    # One key for sample and row, because a stable argsort is five times slower.
+    ordered, rows = np.divmod(np.sort(sample.numpy() * len(sample) + position), len(sample))
+    while len(rows):
+        first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
+        yield torch.from_numpy(rows[first])
+        ordered, rows = ordered[~first], rows[~first]

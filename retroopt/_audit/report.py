@@ -15,6 +15,7 @@ from retroopt._compare.tables import Columns, _inert, as_html, as_text, element,
 from retroopt._replay import randomness
 from retroopt._version import __version__
 
+_ROWS_AT_A_TIME = 1 << 16
 _STYLE = """<style>
 .suspects { display: grid; grid-template-columns: repeat(auto-fill, minmax(12em, 1fr)); gap: 1em;
   margin: 1em 0 }
@@ -44,7 +45,7 @@ def write_csv(found: Findings, path: File) -> None:
     )
     classes = found.labels, found.suggested, found.alternative
     columns = *classes, found.score, found.flagged, found.visits, found.forgotten
-    for index in torch.arange(len(found.score), device="cpu").split(1 << 16):
+    for index in torch.arange(len(found.score), device="cpu").split(_ROWS_AT_A_TIME):
         rows = zip(index.tolist(), *(column[index].tolist() for column in columns), strict=True)
         for sample, *numbers, score, flagged, visits, forgotten in rows:
             names = (_inert(_name(found, number)) for number in numbers)
@@ -120,12 +121,13 @@ def _notes(found: Findings) -> list[str]:
     if found.confusions:
         notes.append("A flag marks a suspect. Hard samples with right labels are flagged too.")
         flagged = found.labels[found.flagged].bincount()
-        sizes = found.labels[found.visits > 0].bincount()[: len(flagged)]
-        if lost := (2 * flagged > sizes).nonzero()[:, 0].tolist():
+        parts = found.labels.split(_ROWS_AT_A_TIME)
+        sizes = sum(p[p >= 0].bincount(minlength=len(flagged))[: len(flagged)] for p in parts)
+        overall = int(flagged.sum()) / int(found.visits.count_nonzero())
+        if lost := (flagged / sizes > min(0.5, max(0.2, 3 * overall))).nonzero()[:, 0].tolist():
             names = ", ".join(_name(found, number) for number in lost[:5]) + ", …" * (len(lost) > 5)
             notes.append(
-                f"Over half of the samples are flagged in these classes, which the model may have "
-                f"failed to learn: {names}."
+                f"Flags gather in these classes, which may just be rare or hard to learn: {names}."
             )
     if unseen := len(found.visits) - int(found.visits.count_nonzero()):
         notes.append(f"Never seen, and so not judged: {unseen:,} of {len(found.visits):,} samples.")

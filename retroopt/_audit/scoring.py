@@ -14,8 +14,11 @@ from torch import Tensor
 
 from retroopt._audit.record import UNSEEN, Record
 
-_SURENESS_POWER = 4
+# A sample's vote is its highest probability to this power. Telling real mix-ups from classes that
+# are merely hard to separate takes surer samples than counting them all does.
+_POWER_FOR_SHARE, _POWER_FOR_PAIRS = 4, 6
 _DISCOUNT = 1.5
+_FLAGS_FOR_EACH_ERROR = 1.1
 
 
 class Scores(NamedTuple):
@@ -58,28 +61,39 @@ def scores(record: Record, classes: int) -> Scores:
 
 
 def flags(found: Scores, seen: int) -> Tensor:
-    """As many as are estimated to be wrong, from the top, of the labels that were contradicted."""
-    candidates = found.score[found.contradicted].numpy()
-    count = min(round(found.wrong_share * seen), len(candidates))
+    """The top of the contradicted labels: a few more than are estimated to be wrong."""
+    count = min(
+        round(_FLAGS_FOR_EACH_ERROR * found.wrong_share * seen),
+        int(found.contradicted.count_nonzero()),
+    )
     if count == 0:
         return torch.zeros_like(found.contradicted)
-    return found.contradicted & (found.score >= float(np.partition(candidates, -count)[-count]))
+    lowest = lowest_of_top(found.score[found.contradicted], count)
+    return found.contradicted & (found.score >= lowest)
+
+
+def lowest_of_top(values: Tensor, count: int) -> float:
+    """torch.topk would take four times the memory."""
+    return float(np.partition(values.numpy(), -count)[-count])
 
 
 def _mistakes(record: Record, classes: int) -> _Mistakes:
     # The last pair is beyond all others, so that a search always ends on one.
     pairs, votes = torch.tensor([classes**2]), torch.zeros(1, dtype=torch.float64)
+    against = cast = 0.0
     for _, part in record.slices():
         seen, rival = part.visits > 0, part.rival_probability[:, 0]
         predicted = part.rivals[:, 0].where(rival > part.probability, part.labels).long()
-        sureness = (rival.maximum(part.probability) / part.weight).double() ** _SURENESS_POWER
+        sureness = (rival.maximum(part.probability) / part.weight)[seen].double()
+        against += float((sureness**_POWER_FOR_SHARE)[(rival > part.probability)[seen]].sum())
+        cast += float((sureness**_POWER_FOR_SHARE).sum())
         new = (predicted * classes + part.labels)[seen]
         pairs, place = torch.cat([pairs, new]).unique(return_inverse=True)
-        votes = place.bincount(torch.cat([votes, sureness[seen]]))
+        votes = place.bincount(torch.cat([votes, sureness**_POWER_FOR_PAIRS]))
     predicted, total = pairs // classes, float(votes.sum())
     wrong = votes * (predicted != pairs % classes)
     # A vote or two for a pair may be chance, or the very sample being judged. Those are shared out.
     excess = (wrong - _DISCOUNT).clamp(min=0)
     background = (float((wrong - excess).sum()) + 1) / (total + 1) / (classes - 1)
     excess /= predicted.bincount(votes)[predicted] + 1
-    return _Mistakes(pairs, excess.float(), background, float(wrong.sum()) / total)
+    return _Mistakes(pairs, excess.float(), background, against / cast)

@@ -36,11 +36,11 @@ def test_scores_worked_out_by_hand():
     labels, audit = torch.tensor([0] * 6 + [1] * 4), LabelAudit(10)
     for _ in range(2):
         audit.update(torch.tensor([[0.7, 0.2, 0.1]]).log().expand(10, 3), labels, torch.arange(10))
-    with pytest.warns(UserWarning, match="guess of the commonest class"):
+    with pytest.warns(UserWarning, match="little better than guessing"):
         result = audit.compute()
-    # Each votes 0.7^4 for class 0. The four wrong votes are under the discount, so all pairs share
+    # Each votes 0.7^6 for class 0. The four wrong votes are under the discount, so all pairs share
     # them, with one more for the prior, and a label's odds are that rate times (1 - p) / p.
-    rate = (4 * 0.7**4 + 1) / (10 * 0.7**4 + 1) / 2
+    rate = (4 * 0.7**6 + 1) / (10 * 0.7**6 + 1) / 2
     expected = [math.log(rate * 0.3 / 0.7)] * 6 + [math.log(rate * 0.8 / 0.2)] * 4
     assert result.score.tolist() == pytest.approx(expected, abs=1e-5)
     assert result.alternative.tolist() == [1] * 6 + [0] * 4
@@ -59,23 +59,44 @@ def test_clean_labels_get_no_flags():
     assert torch.equal(result.suggested, TRUE)
 
 
-@pytest.mark.parametrize("share", [0.03, 0.3])
-def test_the_flags_follow_the_share_of_errors_in_a_run_that_memorises_them(share):
-    true = torch.arange(600) % 4
-    x, wrong = torch.randn(600, 40) + 5 * torch.eye(40)[true], torch.rand(600) < share
-    y = torch.where(wrong, (true + torch.randint(1, 4, (600,))) % 4, true)
-    model = nn.Sequential(nn.Linear(40, 128), nn.ReLU(), nn.Linear(128, 4))
-    optimizer, audit = torch.optim.Adam(model.parameters(), 0.005), LabelAudit(600)
-    for _ in range(60):
-        for index in torch.randperm(600).split(100):
+def audited_training(x, y, epochs):
+    model = nn.Sequential(nn.Linear(x.shape[1], 128), nn.ReLU(), nn.Linear(128, int(y.max()) + 1))
+    optimizer, audit = torch.optim.Adam(model.parameters(), 0.005), LabelAudit(len(y))
+    for _ in range(epochs):
+        for index in torch.randperm(len(y)).split(100):
             output = model(x[index])
             audit.update(output, y[index], index)
             optimizer.zero_grad()
             F.cross_entropy(output, y[index]).backward()
             optimizer.step()
+    return model, audit.compute()
+
+
+@pytest.mark.parametrize("share", [0.03, 0.3])
+def test_the_flags_follow_the_share_of_errors_in_a_run_that_memorises_them(share):
+    true = torch.arange(600) % 4
+    x, wrong = torch.randn(600, 40) + 5 * torch.eye(40)[true], torch.rand(600) < share
+    y = torch.where(wrong, (true + torch.randint(1, 4, (600,))) % 4, true)
+    model, result = audited_training(x, y, epochs=60)
     assert torch.equal(model(x).argmax(1), y)
-    flagged = audit.compute().flagged
-    assert 2 * (flagged & wrong).sum() / (flagged.sum() + wrong.sum()) > 0.85
+    assert 2 * (result.flagged & wrong).sum() / (result.flagged.sum() + wrong.sum()) > 0.85
+
+
+def test_a_rare_class_that_is_learned_late_is_mostly_spared():
+    y = (torch.arange(1000) % 20 == 0).long()
+    x = torch.randn(1000, 10) + 4 * y[:, None] * torch.eye(10)[0]
+    _, result = audited_training(x, y, epochs=10)
+    assert result.too_short is None
+    assert result.flagged.sum() < 20  # Of the class's 50.
+
+
+@given(st.integers(0, 1000))
+def test_pooling_rivals_keeps_the_two_largest_sums(seed):
+    generator = torch.Generator().manual_seed(seed)
+    own, new = torch.rand(2, 20, 4, generator=generator).argsort(2)[..., :2]
+    sums, new_sums = torch.rand(2, 20, 2, generator=generator)
+    dense = torch.zeros(20, 4).scatter_add(1, own, sums).scatter_add(1, new, new_sums).topk(2)
+    torch.testing.assert_close(record.strongest(own, sums, new, new_sums), dense[::-1])
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=1), st.integers(1, 9))
@@ -128,7 +149,7 @@ def test_a_run_that_cannot_tell_says_so_and_flags_nothing(run, reason):
 def test_a_class_that_the_model_never_learned_is_named():
     output = 9 * torch.eye(5)[TRUE.clamp(max=3)]
     result = fed([(output, TRUE, torch.arange(SAMPLES))] * 2).compute()
-    assert "may have failed to learn: 4." in str(result)
+    assert "hard to learn: 4." in str(result)
 
 
 def test_the_record_does_not_grow_with_the_classes():

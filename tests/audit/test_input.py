@@ -1,3 +1,4 @@
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -46,7 +47,7 @@ def test_two_labels_for_one_sample_in_its_first_batch():
     audit = LabelAudit(SAMPLES)
     with pytest.raises(ValueError, match="Sample 3 came with label"):
         audit.update(OUTPUT[:3], [4, 0, 1], [2, 3, 3])
-    assert_same_state(audit, LabelAudit(SAMPLES))
+    assert audit.state_dict()["record"]["labels"].unique().tolist() == [-1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -137,23 +138,22 @@ def test_the_work_on_a_device_reads_no_value():
     assert holds_probabilities(batch.output).is_meta
 
 
-class Elsewhere(torch.Tensor):
-    is_cpu = False
+def test_a_late_bad_batch_is_reported_soon_and_costs_only_itself():
+    run, audit = batches(size=5), fed(batches(size=5)[:40])
+    audit.update(run[0][0], (run[0][1] + 1) % 5, run[0][2])
+    rest = iter(run[40:])
+    with pytest.raises(ValueError, match=r"left out a recent batch. Sample .* came with label"):
+        fed(itertools.islice(rest, 64), audit)
+    assert_same_state(fed(rest, audit), fed(run), 1e-6)
 
 
-def test_a_slow_device_is_never_waited_for_and_its_bad_batch_is_reported_later(monkeypatch):
-    waits = []
+def test_a_slow_device_is_never_waited_for(monkeypatch):
+    waits, expected = [], fed(batches()).state_dict()
     event = SimpleNamespace(query=lambda: bool(waits), synchronize=lambda: waits.append(1))
-    expected = fed(batches()).state_dict()
-    monkeypatch.setattr(
-        backlog,
-        "to_host",
-        lambda tensors, _: ([t.as_subclass(torch.Tensor) for t in tensors], event),
-    )
-    run = [*batches()[:9], (OUTPUT, Y + 9, INDEX), *batches()[9:]]
-    audit = fed((output, labels.as_subclass(Elsewhere), index) for output, labels, index in run)
+    monkeypatch.setattr(backlog, "to_host", lambda tensors, _: (tensors, event))
+    audit = fed([*batches()[:9], (OUTPUT, Y + 9, INDEX), *batches()[9:]])
     assert not waits
-    with pytest.raises(ValueError, match=r"An earlier batch was left out.*labels holds 13"):
+    with pytest.raises(ValueError, match="labels holds 13"):
         audit.compute()
     torch.testing.assert_close(audit.state_dict(), expected, rtol=0, atol=0)
 

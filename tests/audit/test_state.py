@@ -16,13 +16,13 @@ def loaded(state, **options):
     return audit
 
 
-@pytest.mark.parametrize("stop", [0, 1, 10])
+@pytest.mark.parametrize("stop", [0, 1, 45])
 def test_a_resumed_audit_is_the_same(stop):
-    file = io.BytesIO()
-    torch.save(fed(batches()[:stop]).state_dict(), file)
-    audit = fed(batches()[5:8])  # What it held is dropped, waiting batches too.
+    file, run = io.BytesIO(), batches(size=11)
+    torch.save(fed(run[:stop]).state_dict(), file)
+    audit = fed(run[5:50])  # What it held is dropped, waiting batches too.
     audit.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert_same_state(fed(batches()[stop:], audit), fed(batches()))
+    assert_same_state(fed(run[stop:], audit), fed(run))
 
 
 def test_a_state_and_a_copy_share_nothing_with_the_audit():
@@ -58,7 +58,10 @@ def test_format_1_still_loads():
         (lambda s: {"state": {}}, "not from LabelAudit.state_dict"),
         (lambda s: s | {"pace": {}}, "damaged"),
         (lambda s: s | {"record": s["record"] | {"loss": torch.ones(3)}}, "'loss' was cast or cut"),
-        (lambda s: s | {"classes": 9}, "9 classes, but class_names has 5"),
+        (
+            lambda s: fed([(torch.zeros(1, 9), [0], [0])]).state_dict(),
+            "9 classes, but class_names has 5",
+        ),
     ],
 )
 def test_a_bad_state_is_refused_and_changes_nothing(change, message):
