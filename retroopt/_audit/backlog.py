@@ -33,7 +33,7 @@ class Backlog:
         self._waiting: list[Batch] = []
         self._sent: deque[Parcel] = deque()
         self._batches = self._room = 0
-        self._kind: list[object] = []
+        self._kind: object = None
 
     def expect(self, batch: Batch) -> None:
         """Get ready for batches of this form."""
