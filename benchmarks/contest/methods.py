@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.contest.scores import as_classes
+from retroopt import distillation_loss
 from retroopt._terms.task import Activation
 
 
@@ -58,8 +59,11 @@ class LabelSmoothing(Plain):
 class WeightAverage(Plain):
     """``strength`` is the share of the run that the moving average spans."""
 
+    def span(self) -> float:
+        return self.setting.strength
+
     def prepare(self) -> None:
-        decay = 1 - 1 / max(1, self.setting.strength * self.setting.steps)
+        decay = 1 - 1 / max(1, self.span() * self.setting.steps)
         self.average = AveragedModel(
             self.model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True
         )
@@ -70,6 +74,58 @@ class WeightAverage(Plain):
 
     def trained(self) -> nn.Module:
         return self.average
+
+
+class SmoothedAverage(LabelSmoothing, WeightAverage):
+    """``strength`` is the smoothing. The average spans its usual share of the run."""
+
+    def span(self) -> float:
+        return 0.07
+
+
+class OnlineSmoothing(Plain):
+    """Zhang et al. (2021): a share ``strength`` of each label is last epoch's mean of its class.
+
+    The mean is of the probabilities of the samples that were classified rightly.
+    """
+
+    def prepare(self) -> None:
+        self.table: Tensor | None = None
+        self.sums: Any = 0
+        self.seen = 0
+
+    def loss(self, x: Tensor, y: Tensor, index: Tensor) -> Tensor:
+        output = self.model(x)
+        shares, classes = _shares(y, output), output.shape[1]
+        if self.table is None:
+            self.table = output.new_full((classes, classes), 1 / classes)
+        loss = F.cross_entropy(output, shares.lerp(shares @ self.table, self.setting.strength))
+        right = output.argmax(1) == shares.argmax(1)
+        self.sums += (shares * right[:, None]).T @ output.detach().softmax(1)
+        self.seen += len(x)
+        if self.seen + len(x) > self.setting.samples:
+            totals = self.sums.sum(1, keepdim=True)
+            self.table = (self.sums / totals).where(totals > 0, 1 / classes)
+            self.sums, self.seen = 0, 0
+        return loss
+
+
+class BatchMeans(Plain):
+    """The class memory's term with no past: the teacher is the mean of the class in this batch."""
+
+    def loss(self, x: Tensor, y: Tensor, index: Tensor) -> Tensor:
+        output = self.model(x)
+        shares = _shares(y, output)
+        present = shares[:, shares.sum(0) > 0]
+        mean_of_class = (present / present.sum(0)).T
+        fit: Tensor = (mean_of_class @ (output.argmax(1) == shares.argmax(1)).to(output)).mean()
+        teacher = present @ mean_of_class @ output.detach()
+        pull = distillation_loss(output, teacher, temperature=2, activation="softmax")
+        return self.task_loss(output, y) + 0.7 * fit.square() * pull
+
+
+def _shares(labels: Tensor, output: Tensor) -> Tensor:
+    return labels if labels.is_floating_point() else F.one_hot(labels, output.shape[1]).to(output)
 
 
 class SlowWeights(Plain):
@@ -118,12 +174,12 @@ class Wrapped:
     """One of this library's wrappers, as a method."""
 
     wrapper: Callable[..., Any]
-    memory: bool
+    memory: bool | Literal["classes"]
 
     def __call__(
         self, optimizer: torch.optim.Optimizer, model: nn.Module, setting: Setting
     ) -> Plain:
-        memory = setting.samples if self.memory else None
+        memory = setting.samples if self.memory is True else self.memory or None
         wrapper = self.wrapper(optimizer, model, activation=setting.activation, memory=memory)
         return _WithTerm(wrapper, model, setting)
 

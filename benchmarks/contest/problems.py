@@ -28,6 +28,7 @@ _EPISODES, _QUERIES = 400, 5
 class Problem(NamedTuple):
     data: Splits
     model: Callable[[], nn.Module]
+    augment: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
 
 def digits(data: Splits) -> Problem:

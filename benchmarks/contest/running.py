@@ -27,7 +27,7 @@ def run(task: Task, problem: Problem, device: str, seeds: int, **options: Any) -
         name: (entrant, search.refined(entrant, start)) for name, entrant in entrants(task).items()
     }
     arms = {name: Arm(entrant.method, settings) for name, (entrant, settings) in chosen.items()}
-    if task.set_aside:
+    if task.set_aside and not task.for_classes:
         for name in ("plain", MEMORY):
             arms[name + HALVED] = Arm(arms[name].wrap, {**arms[name].arguments, "length": 0.5})
     test = partial(train, task, problem, "test", device=device)

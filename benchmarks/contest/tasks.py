@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from torchvision.models import resnet18
 
-from benchmarks.contest import problems
+from benchmarks.contest import classifiers, problems
 from benchmarks.contest.problems import Problem
-from benchmarks.data import few_shot, graphs, images, speech, text
+from benchmarks.data import few_shot, graphs, images, labelled_texts, speech, text
 from retroopt._studies.data import digits
 from retroopt._terms.task import Activation
 
@@ -24,7 +24,9 @@ class Task:
         pose: Turns either into a problem.
         lr: The search for a learning rate runs from a third of this to nine times this.
         remembers: Whether the samples recur, which a memory needs.
-        set_aside: Such a task had no part in choosing ``DistillWrapper``'s recipe.
+        reports: How often a run is validated. It is tested at its best report.
+        for_classes: The task is one of those that judge the class memory.
+        set_aside: Such a task has no part in choosing the recipe that it judges.
     """
 
     load: Callable[[Path], Any]
@@ -39,6 +41,8 @@ class Task:
     remembers: bool = True
     seeds: int = 10
     tuning_seeds: int = 1
+    reports: int = 1
+    for_classes: bool = False
     set_aside: bool = False
 
     def problem(self, folder: Path | None) -> Problem:
@@ -97,3 +101,34 @@ _SET_ASIDE = {
     "fashion-tenth-40-wrong": replace(_tenth, wrong_labels=0.4, seeds=8),
 }
 TASKS |= {name: replace(task, set_aside=True) for name, task in _SET_ASIDE.items()}
+
+_classifier = partial(Task, reports=10, for_classes=True, seeds=5)
+
+
+def _cifar(classes: int, *, mixup: bool = False) -> Task:
+    load, generate = partial(images.cifar, classes), partial(images.generated, (3, 32, 32))
+    pose = partial(classifiers.cifar, mixup=mixup)
+    return _classifier(load, generate, pose, 60, optimizer="sgd", lr=0.03, remembers=not mixup)
+
+
+TASKS |= {
+    "noisy-news": _classifier(
+        labelled_texts.noisy_ag_news, classifiers.generated_news, classifiers.news, 5, seeds=10
+    ),
+    "characters": _classifier(few_shot.omniglot, few_shot.generated, classifiers.characters, 25),
+    "cifar-10": _cifar(10),
+    "cifar-10-mixup": _cifar(10, mixup=True),
+    "cifar-100": replace(_cifar(100), set_aside=True),
+    "fashion-long-tailed": _classifier(
+        images.fashion_mnist, _generated_pictures, classifiers.long_tailed, 20, set_aside=True
+    ),
+    "banking77": _classifier(
+        classifiers.pretrained_and_queries,
+        classifiers.generated_queries,
+        classifiers.intents,
+        epochs=4,
+        batch_size=32,
+        lr=3e-4,
+        set_aside=True,
+    ),
+}

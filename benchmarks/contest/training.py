@@ -13,7 +13,8 @@ from benchmarks.contest.scores import scores
 from benchmarks.contest.tasks import Task
 from benchmarks.paper.workload import placed
 from retroopt._compare.arms import Wrap
-from retroopt._studies.training import batches, predict
+from retroopt._studies.data import Split
+from retroopt._studies.training import batches, predict, report_steps
 
 _OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, momentum=0.9),
@@ -26,10 +27,19 @@ _WARM_UP = 0.05  # The share of a run over which the learning rate rises.
 def train(
     task: Task, problem: Problem, part: str, seed: int, wrap: Wrap, **settings: float | str
 ) -> dict[str, float]:
-    """The last model's scores on one ``part`` of the data. Tuning never sees the test part."""
-    *_, method = steps(task, problem, seed, wrap, **settings)  # type: ignore[arg-type]
-    split = getattr(problem.data, part)
-    found = scores(predict(method.trained(), split), split.labels, task.activation)
+    """The scores on one ``part`` of the data, at the best report. Tuning never sees the test."""
+
+    def scored(method: Plain, split: Split) -> dict[str, float]:
+        return scores(predict(method.trained(), split), split.labels, task.activation)
+
+    best = math.inf
+    found: dict[str, float] = {}
+    for step, method in enumerate(steps(task, problem, seed, wrap, **settings), 1):  # type: ignore[arg-type]
+        if step in report_steps(method.setting.steps, task.reports):
+            validation = scored(method, problem.data.validation)
+            if not found or validation["error"] <= best:
+                best = validation["error"]
+                found = validation if part == "validation" else scored(method, problem.data.test)
     return {f"{part}_{name}": round(value, 6) for name, value in found.items()}
 
 
@@ -55,5 +65,6 @@ def steps(
     for step, index in enumerate(islice(batches(samples, task.batch_size, seed), count)):
         fall = (1 + math.cos(math.pi * step / count)) / 2 if schedule == "cosine" else 1
         optimizer.param_groups[0]["lr"] = lr * fall * min(1, (step + 1) / (_WARM_UP * count))
-        method.step(*data.batch(index, device), index)
+        batch = data.batch(index, device)
+        method.step(*(problem.augment(*batch) if problem.augment else batch), index)
         yield method

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.contest import __main__ as contest
-from benchmarks.contest import methods, problems, scores, tuning
+from benchmarks.contest import methods, problems, scores, training, tuning
 from benchmarks.contest.arms import entrants
 from benchmarks.contest.tasks import TASKS
 from benchmarks.contest.training import train
@@ -70,6 +70,35 @@ def test_early_learning_follows_its_formula():
     for mass in (0.3, 0.51):
         expected = F.cross_entropy(model(x), y) + 3 * (1 - mass * (p * p).sum(1)).log().mean()
         torch.testing.assert_close(method.loss(x, y, index), expected)
+
+
+def test_online_smoothing_follows_its_formula():
+    model, (_, x, _), index = h.make_model(), h.make_batches(1)[0], torch.arange(8)
+    setting = methods.Setting("softmax", 8, 2, 0.4)
+    method, p = (
+        methods.OnlineSmoothing(h.sgd(model.parameters()), model, setting),
+        model(x).softmax(1),
+    )
+    y = p.argmax(1)
+    means = torch.stack([p[y == label].mean(0) for label in y])
+    for soft in (torch.full_like(p, 1 / 3), means):
+        expected = 0.6 * F.cross_entropy(model(x), y) + 0.4 * F.cross_entropy(model(x), soft)
+        torch.testing.assert_close(method.loss(x, y, index), expected)
+
+
+def test_a_run_is_tested_at_its_best_validation_report(monkeypatch):
+    task, validation_errors = TASKS["noisy-news"], iter([9, 4, 2, 3, 8])
+    problem, tested = task.problem(None), []
+
+    def scripted(output, labels, activation):
+        if labels is problem.data.validation.labels:
+            return {"error": next(validation_errors)}
+        tested.append(len(tested))
+        return {"error": 10 * len(tested)}
+
+    monkeypatch.setattr(training, "scores", scripted)
+    settings = SETTINGS | {"length": 1}
+    assert train(task, problem, "test", 0, methods.Plain, **settings) == {"test_error": 30}
 
 
 def test_scores_of_a_binary_task():
