@@ -53,7 +53,7 @@ class Reference:
         if self.step_number <= self.warmup:
             return output.new_zeros(())
         if self.memory:
-            seen = torch.tensor([i in self.visits for i in index.tolist()])
+            seen = torch.tensor([i in self.visits for i in index.tolist()]).to(output)
             past = torch.stack([self._remembered(i, output[0]) for i in index.tolist()])
         else:
             with torch.no_grad():

@@ -4,8 +4,8 @@ from statistics import median
 from typing import Any
 
 import torch
-from ema_pytorch import EMA
-from timm.utils import ModelEmaV3
+from ema_pytorch import EMA  # type: ignore[import-untyped]
+from timm.utils.model_ema import ModelEmaV3
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.speed import timing

@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -48,18 +48,14 @@ def of_device(device: torch.device) -> Stream:
     if device.type in ("cpu", "meta"):
         return TORCH_CPU
     module = torch.get_device_module(device)
-    put = partial(module.set_rng_state, device=device)
     get = partial(module.get_rng_state, device)
+
+    def put(state: torch.Tensor) -> None:
+        # Even setting the same state would restart cuDNN's dropout, and give other masks.
+        if not torch.equal(state, get()):
+            module.set_rng_state(state, device)
+
     return Stream(get, put, lambda seed: put(torch.Generator(device).manual_seed(seed).get_state()))
-
-
-def save(streams: Iterable[Stream]) -> list[tuple[Stream, Any]]:
-    return [(stream, stream.get_state()) for stream in streams]
-
-
-def rewind(saved: list[tuple[Stream, Any]]) -> None:
-    for stream, state in saved:
-        stream.set_state(state)
 
 
 @contextmanager
@@ -69,7 +65,7 @@ def forked(streams: Collection[Stream], salt: tuple[int, ...] | None) -> Iterato
     The seed follows from torch's CPU stream, and from ``salt``, because that stream may stand still
     while a model trains on a GPU.
     """
-    saved = save(streams)
+    saved = [(stream, stream.get_state()) for stream in streams]
     try:
         if salt is not None:
             seed = hash((torch.randint(1 << 31, (), device="cpu").item(), *salt)) % (1 << 32)
@@ -77,4 +73,5 @@ def forked(streams: Collection[Stream], salt: tuple[int, ...] | None) -> Iterato
                 stream.seed(seed)
         yield
     finally:
-        rewind(saved)
+        for stream, state in saved:
+            stream.set_state(state)

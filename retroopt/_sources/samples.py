@@ -34,7 +34,8 @@ def checked_index(index: Any, samples: int, size: int, *, may_sync: bool) -> Ten
             f"index holds {found[0] if found[0] < 0 else found[1]}, outside the range 0 to "
             f"{size - 1}. Build the wrapper with memory=len(dataset)."
         )
-    if found is None and not tensor.is_meta:  # Fails on the device; indexing would wrap around.
+    # It fails on the device, where indexing would wrap around. MPS has no such assertion.
+    if found is None and not (tensor.is_meta or tensor.is_mps):
         internals.assert_on_device((tensor >= 0).all(), "index must not be negative")
     return tensor.long()
 

@@ -60,19 +60,24 @@ class SavedWeights:
     def refresh(self, decay: float, held: dict[str, Tensor]) -> None:
         """Move toward the live tensors, or toward ``held`` where it has their earlier values."""
         layout = self.layout
-        copied: tuple[list[Tensor], list[Tensor]] = ([], [])
-        averaged: tuple[list[Tensor], list[Tensor]] = ([], [])
+        # torch's list operations are quick, and in some releases right, only for one dtype.
+        groups: dict[tuple[bool, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
         for name, now in (layout.tensors() | held).items():
             if (past := self.tensors.get(name)) is not None:
-                blends = decay and name in layout.parameters and not _checks.holds_integers(now)
-                pasts, nows = averaged if blends else copied
+                blends = decay > 0 and name in layout.parameters and not _checks.holds_integers(now)
+                pasts, nows = groups.setdefault((blends, now.dtype), ([], []))
                 pasts.append(sharding.local(past) if layout.sharded else past)
-                now = sharding.local(now) if layout.sharded else now
-                nows.append(now if now.dtype is past.dtype else now.to(past.dtype))
-        if copied[0]:
-            internals.copy_all(*copied)
-        if averaged[0]:
-            internals.lerp_all(*averaged, 1 - decay)
+                nows.append(sharding.local(now) if layout.sharded else now)
+        for (blends, dtype), (pasts, nows) in groups.items():
+            if any(
+                past.dtype is not dtype for past in pasts
+            ):  # One cast at a time, to save memory.
+                for past, now in zip(pasts, nows, strict=True):
+                    past.lerp_(now.to(past.dtype), 1 - decay) if blends else past.copy_(now)
+            elif blends:
+                internals.lerp_all(pasts, nows, 1 - decay)
+            else:
+                internals.copy_all(pasts, nows)
 
     def notice_moves(self) -> None:
         watched = {n: p for n, p in self._plain_frozen().items() if n not in self.tensors}

@@ -118,6 +118,6 @@ def _value_and_misfit(output: Tensor, task: Task) -> tuple[Tensor, Tensor]:
         return target.to(output).contiguous(), (prediction - target).abs()
     soft = target.is_floating_point()
     labels = target.argmax(dim) if soft else target
-    second = output.topk(2, dim).values.select(dim, 1).maximum(output.new_tensor(-1e4))
+    second = output.topk(2, dim).values.select(dim, 1).clamp(min=-1e4)
     misfit = second - output.gather(dim, labels.unsqueeze(dim)).squeeze(dim).clamp(min=-1e4)
     return (target.sum(dim).round() if soft else target).to(output).contiguous(), misfit

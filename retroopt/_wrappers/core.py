@@ -173,6 +173,7 @@ class PastWrapper(OptimizerProxy):
 
         Without ``target``, it is PyTorch's own ``step``: the term must already be in the loss.
         """
+        stepping.refuse_capture()
         if closure is not None:
             stepping.refuse_under_grad_scaler()
         if target is not None:

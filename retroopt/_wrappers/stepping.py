@@ -67,6 +67,14 @@ def check_backward_closure(closure: Callable[..., object]) -> None:
         )
 
 
+def refuse_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A wrapper cannot be captured in a CUDA graph: on replay its clock and its past would "
+            "stand still. Capture the model alone, as torch.cuda.make_graphed_callables does."
+        )
+
+
 def refuse_under_grad_scaler() -> None:
     """``GradScaler`` refuses a closure by keyword, but lets a positional one through.
 

@@ -162,3 +162,12 @@ def test_dense_outputs_in_a_structure_with_ignored_positions(kind, layout):
         (F.cross_entropy(output, y[counted]) + literal.term(output, y[counted], kept)).backward()
         literal.step()
     h.assert_same(model, literal.model)
+
+
+def test_capture_in_a_cuda_graph_is_refused(monkeypatch):
+    model = h.make_model()
+    opt = h.wrap("distill", model)
+    for name in ("is_initialized", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    with pytest.raises(RuntimeError, match="captured in a CUDA graph"):
+        opt.step()
