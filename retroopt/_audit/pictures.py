@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from retroopt._compare.tables import element
 from retroopt._extras import needs_extra
+from retroopt._rendering import element
 
 _LONGEST_TEXT, _LARGEST_SIDE = 1500, 256
 _CHANNELS = (1, 3, 4)

@@ -9,9 +9,8 @@ import torch
 
 from retroopt._audit import pictures
 from retroopt._audit.findings import Findings
-from retroopt._compare.report import page
-from retroopt._compare.storage import File, write_text
-from retroopt._compare.tables import Columns, _inert, as_html, as_text, element, printable
+from retroopt._files import File, write_text
+from retroopt._rendering import Columns, as_html, as_text, element, inert, page, printable
 from retroopt._replay import randomness
 from retroopt._version import __version__
 
@@ -19,7 +18,7 @@ _ROWS_AT_A_TIME = 1 << 16
 _STYLE = """<style>
 .suspects { display: grid; grid-template-columns: repeat(auto-fill, minmax(12em, 1fr)); gap: 1em;
   margin: 1em 0 }
-.suspects:has(blockquote) { grid-template-columns: repeat(auto-fill, minmax(19em, 1fr)) }
+.suspects:has(blockquote) { grid-template-columns: repeat(auto-fill, minmax(26em, 1fr)) }
 .suspects figure { display: flex; flex-direction: column; justify-content: space-between; gap: .6em;
   padding: .7em; border: 1px solid #ddd; border-radius: 4px; overflow-wrap: anywhere }
 .suspects img { width: 100%; aspect-ratio: 1; object-fit: contain; image-rendering: pixelated }
@@ -48,7 +47,7 @@ def write_csv(found: Findings, path: File) -> None:
     for index in torch.arange(len(found.score), device="cpu").split(_ROWS_AT_A_TIME):
         rows = zip(index.tolist(), *(column[index].tolist() for column in columns), strict=True)
         for sample, *numbers, score, flagged, visits, forgotten in rows:
-            names = (_inert(_name(found, number)) for number in numbers)
+            names = (inert(_name(found, number)) for number in numbers)
             shown = f"{score:.4f}" if visits else ""
             writer.writerow([sample, *names, shown, int(flagged), visits, forgotten])
     write_text(path, text.getvalue(), "utf-8-sig")
@@ -77,7 +76,7 @@ def write_page(
     if found.confusions:
         sections.append(element("h2", "Classes most often confused"))
         sections[-1] += as_html(_confusion_columns(found, 15))
-    write_text(path, page(title, sections, {"retroopt": __version__}))
+    write_text(path, page(title, sections, f"retroopt {__version__}"))
 
 
 def _card(found: Findings, index: int, sample: Any) -> str:

@@ -1,10 +1,11 @@
 """The result of a label audit."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
+from retroopt._audit import report
 from retroopt._audit.findings import Findings
+from retroopt._files import File
 
 
 class AuditResult(Findings):
@@ -25,15 +26,13 @@ class AuditResult(Findings):
         skipped: The number of outputs that were left out because they were not finite.
     """
 
-    def to_csv(self, path: str | os.PathLike[str]) -> None:
+    def to_csv(self, path: File) -> None:
         """Write one row for each sample, in the order of the data set."""
-        from retroopt._audit import report
-
         report.write_csv(self, path)
 
     def to_html(
         self,
-        path: str | os.PathLike[str],
+        path: File,
         show: Callable[[int], Any] | None = None,
         *,
         count: int = 60,
@@ -44,11 +43,7 @@ class AuditResult(Findings):
         ``show`` takes a sample's index, and returns its text or its image: a PIL image, or a
         tensor or array with one, three or four channels, first or last.
         """
-        from retroopt._audit import report
-
         report.write_page(self, path, show, count, title)
 
     def __repr__(self) -> str:
-        from retroopt._audit import report
-
         return report.summary(self)

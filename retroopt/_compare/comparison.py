@@ -7,11 +7,13 @@ from typing import Any
 from retroopt import _checks
 from retroopt._compare import storage, tables, wording
 from retroopt._compare.goals import Goal, goal_by_name
+from retroopt._compare.labels import label
 from retroopt._compare.pairing import parting_step
 from retroopt._compare.rows import Entries, Row, make_rows, tuned_entries
 from retroopt._compare.rules import JudgeAt, Rules
 from retroopt._compare.run import Run
-from retroopt._compare.storage import File
+from retroopt._files import File, write_text
+from retroopt._rendering import as_html, as_text, element, page, printable
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,7 +91,7 @@ class Comparison:
 
     def to_csv(self, path: File) -> None:
         """Write the rows."""
-        storage.write_text(path, tables.as_csv(self.rows), "utf-8-sig")
+        write_text(path, tables.as_csv(self.rows), "utf-8-sig")
 
     def to_json(self, path: File) -> None:
         """Write everything. :meth:`load` reads it back."""
@@ -111,7 +113,7 @@ class Comparison:
             report.settings(self.rows),
             report.crashes(self.runs),
         ]
-        storage.write_text(path, report.page(title, sections, self.environment))
+        write_text(path, page(title, sections, label(self.environment)))
 
     @classmethod
     def load(cls, path: File) -> "Comparison":
@@ -124,28 +126,28 @@ class Comparison:
                 replace(row, **saved | {"interval": saved["interval"] and tuple(saved["interval"])})
                 for row, saved in zip(comparison.rows, saved_rows, strict=True)
             )
-            tables.as_text(tables.result_columns(comparison.rows))  # Fails now, if ever.
+            as_text(tables.result_columns(comparison.rows))  # Fails now, if ever.
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise storage.damaged(path, error) from None
         return comparison
 
     def __repr__(self) -> str:
-        table = tables.as_text(tables.result_columns(self.rows))
+        table = as_text(tables.result_columns(self.rows))
         others = map(wording.verdicts_in_brief, self.other_rows.values())
         parts = ([self.conclusion], others, self._notes())
-        conclusion, *rest = ("\n".join(map(tables.printable, lines)) for lines in parts)
+        conclusion, *rest = ("\n".join(map(printable, lines)) for lines in parts)
         return "\n\n".join(filter(None, [conclusion, table, *rest]))
 
     def _repr_html_(self) -> str:
         others = map(wording.verdicts_in_brief, self.other_rows.values())
-        html = self._summary_html() + "".join(tables.element("p", line) for line in others)
+        html = self._summary_html() + "".join(element("p", line) for line in others)
         # Notebooks would read a name with dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
 
     def _summary_html(self) -> str:
-        table = tables.as_html(tables.result_columns(self.rows))
-        notes = "\n".join(tables.element("p", note) for note in self._notes())
-        return f"<p>{tables.element('strong', self.conclusion)}</p>\n{table}{notes}"
+        table = as_html(tables.result_columns(self.rows))
+        notes = "\n".join(element("p", note) for note in self._notes())
+        return f"<p>{element('strong', self.conclusion)}</p>\n{table}{notes}"
 
     def _notes(self) -> list[str]:
         parted: dict[str, int] = {}

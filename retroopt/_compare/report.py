@@ -1,46 +1,19 @@
-"""The sections of a report, and the self-contained HTML page that holds them."""
+"""The sections of a comparison's HTML page."""
 
 import base64
 import io
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
 from retroopt._compare import figures, tables, wording
-from retroopt._compare.labels import label
 from retroopt._compare.rows import Row
 from retroopt._compare.run import Run
-from retroopt._compare.tables import element
-
-_STYLE = """
-body { font: 14px/1.45 system-ui, sans-serif; color: #222; max-width: 84em; margin: 2em auto;
-  padding: 0 1em }
-section { overflow-x: auto }
-strong { display: block; font-size: 1.25em; font-weight: 500; color: #000; margin-bottom: 1em }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1em }
-th, td { text-align: left; padding: .25em .6em; border-bottom: 1px solid #ddd; white-space: nowrap }
-td:last-child { white-space: normal }
-.better td:last-child { color: #1458a6; font-weight: bold }
-.worse td:last-child { color: #b2182b; font-weight: bold }
-p { color: #555; margin: .2em 0 }
-figure { display: inline-block; vertical-align: top; margin: 0; max-width: 100% }
-img { max-width: 100% }
-"""
-
-
-def page(title: str, sections: Iterable[str], environment: Mapping[str, str]) -> str:
-    return "\n".join(
-        [
-            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-            f"{element('title', title)}\n<style>{_STYLE}</style>\n{element('h1', title)}",
-            *(f"<section>\n{section}\n</section>" for section in sections if section),
-            f"{element('p', label(environment))}\n</html>\n",
-        ]
-    )
+from retroopt._rendering import as_html, element
 
 
 def pictures(rows: Sequence[Row], runs_of: figures.RunsOf, curves: Iterable[str]) -> str:
@@ -61,13 +34,13 @@ def pictures(rows: Sequence[Row], runs_of: figures.RunsOf, curves: Iterable[str]
 def other_metrics(other_rows: wording.OtherRows) -> str:
     return "\n".join(
         element("h2", wording.metric_title(metric, rows[0].goal))
-        + tables.as_html(tables.result_columns(rows, costs=False))
+        + as_html(tables.result_columns(rows, costs=False))
         for metric, rows in other_rows.items()
     )
 
 
 def settings(rows: Sequence[Row]) -> str:
-    return element("h2", "Settings") + tables.as_html(tables.settings_columns(rows))
+    return element("h2", "Settings") + as_html(tables.settings_columns(rows))
 
 
 def crashes(runs: Iterable[Run]) -> str:

@@ -19,7 +19,7 @@ from retroopt._compare.rules import JudgeAt, Rules
 from retroopt._compare.run import Outcome, Train, UsageError
 from retroopt._compare.saved_runs import SavedRuns
 from retroopt._compare.shipment import Shipment
-from retroopt._compare.storage import File
+from retroopt._files import File
 from retroopt._version import __version__
 
 

@@ -11,12 +11,13 @@ from retroopt._compare import storage
 from retroopt._compare.labels import call_label
 from retroopt._compare.plan import Planned
 from retroopt._compare.run import Outcome, Run, Train
+from retroopt._files import File
 
 
 class SavedRuns:
     """Runs are known by their number in ``planned``, and found by arm, seed and values."""
 
-    def __init__(self, directory: storage.File, train: Train, planned: Sequence[Planned]) -> None:
+    def __init__(self, directory: File, train: Train, planned: Sequence[Planned]) -> None:
         self.root = Path(directory).expanduser().absolute() / "runs"
         self.root.mkdir(parents=True, exist_ok=True)
         self._names = [_file_name(train, one) for one in planned]

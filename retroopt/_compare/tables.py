@@ -1,17 +1,14 @@
-"""Rows as text, HTML and CSV."""
+"""Rows as the columns of a table, and as CSV."""
 
 import csv
 import io
 import math
 from collections.abc import Iterable, Sequence
-from html import escape
 
 from retroopt._compare.labels import label
 from retroopt._compare.rows import Row
 from retroopt._compare.wording import verdict_in_full
-
-Columns = list[list[str]]
-"""Each begins with its heading."""
+from retroopt._rendering import Columns, inert
 
 _MISSING = "-"
 _FIGURES = (
@@ -58,24 +55,6 @@ def settings_columns(rows: Sequence[Row]) -> Columns:
     return [list(column) for column in zip(("arm", "settings"), *lines, strict=True)]
 
 
-def as_text(columns: Columns) -> str:
-    columns = [[printable(cell) for cell in column] for column in columns]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    head, *body = ("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
-    rule = "  ".join("-" * len(column[0]) for column in padded)
-    return "\n".join([head, rule, *body])
-
-
-def as_html(columns: Columns) -> str:
-    def line(tag: str, cells: tuple[str, ...]) -> str:
-        mark = f' class="{cells[-1]}"' if cells[-1] in ("better", "worse") else ""
-        return f"<tr{mark}>" + "".join(element(tag, cell) for cell in cells) + "</tr>\n"
-
-    head, *body = zip(*columns, strict=True)
-    lines = "".join(line("td", cells) for cells in body)
-    return f"<table>\n<thead>{line('th', head)}</thead>\n<tbody>\n{lines}</tbody></table>\n"
-
-
 def as_csv(rows: Iterable[Row]) -> str:
     records = []
     for row in rows:
@@ -91,19 +70,5 @@ def as_csv(rows: Iterable[Row]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, dict.fromkeys(name for record in records for name in record))
     writer.writeheader()
-    writer.writerows({k: _inert(v) for k, v in record.items()} for record in records)
+    writer.writerows({k: inert(v) for k, v in record.items()} for record in records)
     return text.getvalue()
-
-
-def element(tag: str, text: str) -> str:
-    return f"<{tag}>{escape(text)}</{tag}>"
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value

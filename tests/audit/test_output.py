@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from retroopt import LabelAudit
+from tests import helpers as h
 from tests.audit.runs import LABELS, SAMPLES, TRUE, WRONG, batches, fed
 
 NAMES = ["<b>cat</b>", "=1+1", 'dog, "big"', "猫\x1b[2J", "bird"]
@@ -89,3 +90,20 @@ def test_showing_augmented_samples_leaves_the_random_streams(result, tmp_path):
 
     html = page(result, tmp_path, draw, count=1)
     assert draw(0) in html
+
+
+def test_the_output_needs_only_torch_and_numpy(tmp_path):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys(["scipy", "matplotlib", "sklearn", "PIL"]))
+from tests.audit.runs import batches, fed
+result = fed(batches()).compute()
+print(result)
+result.to_csv({str(tmp_path / "audit.csv")!r})
+result.to_html({str(tmp_path / "audit.html")!r}, str)
+result.to_html({str(tmp_path / "audit.html")!r}, lambda _: result.score[None])
+"""
+    done = h.python("-c", program, check=False)
+    assert done.stdout.startswith("28 of 300")
+    assert "<blockquote>" in (tmp_path / "audit.html").read_text(encoding="utf-8")
+    assert "Install retroopt with its 'images' extra" in done.stderr
