@@ -114,12 +114,14 @@ class ClassReference(Reference):
         if self.step_number <= self.warmup or not self.classes:
             return output.new_zeros(())
         past = sum(shares[:, [c]] * logits for c, (logits, _, _) in self.classes.items())
-        fit = sum(accuracy for _, accuracy, _ in self.classes.values()) / len(self.classes)
+        own = sum(shares[:, c] * accuracy for c, (_, accuracy, _) in self.classes.items())
+        ranked = sorted(accuracy for _, accuracy, _ in self.classes.values())
+        fit = own.clamp(max=ranked[(len(ranked) - 1) // 10])
         values = distillation(output, past, self.temperature, self.tolerance, self.agreement)
-        return self.weight * fit**2 * values.mean()
+        return self.weight * (fit**2 * values).mean()
 
     def step(self, closure=None):
-        batch = [(shares, row) for shares, row in self.waiting if row.isfinite().all()]
+        batch = [(y - y.min(), row) for y, row in self.waiting if row.isfinite().all()]
         for c in {c for shares, _ in batch for c in shares.nonzero().flatten().tolist()}:
             logits, accuracy, before = self.classes.get(c, (0, 0, 0))
             n = sum(shares[c] for shares, _ in batch)

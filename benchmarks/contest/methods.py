@@ -118,10 +118,13 @@ class BatchMeans(Plain):
         shares = _shares(y, output)
         present = shares[:, shares.sum(0) > 0]
         mean_of_class = (present / present.sum(0)).T
-        fit: Tensor = (mean_of_class @ (output.argmax(1) == shares.argmax(1)).to(output)).mean()
+        accuracy = mean_of_class @ (output.argmax(1) == shares.argmax(1)).to(output)
+        fit = (present @ accuracy).minimum(accuracy.sort().values[(len(accuracy) - 1) // 10])
         teacher = present @ mean_of_class @ output.detach()
-        pull = distillation_loss(output, teacher, temperature=2, activation="softmax")
-        return self.task_loss(output, y) + 0.7 * fit.square() * pull
+        pull = distillation_loss(
+            output, teacher, temperature=2, activation="softmax", reduction="none"
+        )
+        return self.task_loss(output, y) + 0.7 * torch.mean(fit.square() * pull)
 
 
 def _shares(labels: Tensor, output: Tensor) -> Tensor:

@@ -31,6 +31,8 @@ class Layout:
         """What a closure gets. Fabric's module stays, because it sets the precision."""
         self.holder = _Holder(self.modules, self.net)
         self.with_own_train = [m for m in self.modules if _overrides_train(type(m))]
+        self.adapters: list[Any] = [m for m in self.modules if _merges(type(m))]
+        """PEFT's layers, which can be merged into the weights that they adapt."""
         self.sharded = sharding.sharded_modules(self.modules)
         sharding.reshard(self.sharded)
 
@@ -144,6 +146,10 @@ class _Holder(nn.Module):
 def _overrides_train(kind: type[nn.Module]) -> bool:
     """Some models give that name to their training loop."""
     return kind.train is not nn.Module.train and "mode" in inspect.signature(kind.train).parameters
+
+
+def _merges(kind: type[nn.Module]) -> bool:
+    return all(hasattr(kind, name) for name in ("merge", "unmerge", "merged"))
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:

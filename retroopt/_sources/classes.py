@@ -1,6 +1,7 @@
 """The past as a table of each class's earlier outputs."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,10 +35,11 @@ class ClassMemory(Tables):
     """For each head, a moving average of each class's outputs, which starts as a uniform guess.
 
     A row holds the log-probabilities of a class's samples, and last the share that were right.
-    The past is trusted by the square of that share's mean over the classes that have occurred. A
-    model that still underfits would otherwise be held to its own confusion.
+    The past is trusted by the square of that share, as the worst tenth of the classes have it. The
+    pull would otherwise hold an underfitted model to its confusion, and cost rare classes recall.
     """
 
+    reads_target = True
     memory = Setting(lambda name, value: _checks.one_of(name, value, ("classes",)))
     decay = Setting(_checks.fraction_or_none)
 
@@ -73,20 +75,27 @@ class ClassMemory(Tables):
             return now, now.new_zeros(())
         (averages, samples), dim = self._tables[request.head], class_dim(now)
         if target.is_floating_point():
-            past = _product(target.detach().movedim(dim, -1), averages[:, :-1])
+            rows = _product(target.detach().movedim(dim, -1), averages)
         else:
-            past = averages[target, :-1]
-        accuracy = averages[:, -1].sum() / samples.count_nonzero().clamp(min=1)
-        return past.movedim(-1, dim).where(now > _MASKED, now), accuracy.square()
+            rows = averages[target]
+        occurred = samples > 0
+        accuracies = averages[:, -1].where(occurred, torch.inf).sort().values
+        tenth = (occurred.sum() - 1).div(10, rounding_mode="trunc")
+        fit = rows[..., -1].minimum(accuracies.gather(0, tenth))
+        return rows[..., :-1].movedim(-1, dim).where(now > _MASKED, now), fit.square()
 
     def note(self, request: Request, term: Tensor) -> None:
-        self._pending.add((request.head, _summed(request)), term)
+        summed = partial(_summed, request.output.detach(), request.task.target)
+        write = [summed(request.task.counted)]
+        request.on_masked.append(lambda counted: write.append(summed(counted)))
+        self._pending.add((request.head, write), term)
 
     def _rows(self, table: Table) -> int:
         return table.averages.shape[1] - 1
 
-    def _write(self, table: Table, writes: list[_Write], shared: bool) -> None:
+    def _write(self, table: Table, versions: list[list[_Write]], shared: bool) -> None:
         """A class with ``n`` new samples moves ``n / (n + horizon)`` of the way to their mean."""
+        writes = [write[-1] for write in versions]
         writes = [self._over_ranks(table, writes)] if shared else writes
         if not writes:
             return
@@ -112,9 +121,8 @@ class ClassMemory(Tables):
         return _Write(classes, total[:, :-1], total[:, -1])
 
 
-def _summed(request: Request) -> _Write:
+def _summed(output: Tensor, target: Tensor | None, counted: Tensor | None) -> _Write:
     """One call's write: a row for each position if they are few, and otherwise for each class."""
-    output, target, counted = request.output.detach(), request.task.target, request.task.counted
     assert target is not None
     dim, soft = class_dim(output), target.is_floating_point()
     classes, dtype = output.shape[dim], _checks.working_dtype(output)
@@ -129,7 +137,9 @@ def _summed(request: Request) -> _Write:
         return _Write(target.clone(), rows, samples)
     every = torch.arange(classes, device=rows.device)
     if soft:
-        return _Write(every, _product(target.T, rows), _product(target.T, samples))
+        # Less any smoothing, by which the common classes would swamp the rows of the rare ones.
+        shares = (target - target.amin(1, keepdim=True)).T
+        return _Write(every, _product(shares, rows), _product(shares, samples))
     sums = rows.new_zeros(classes, classes + 1).index_add_(0, target, rows)
     return _Write(every, sums, samples.new_zeros(classes).index_add_(0, target, samples))
 

@@ -1,11 +1,11 @@
 """Put past weights in the live model, in place, so that whatever wraps or compiles it sees them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -18,59 +18,110 @@ STEP_INSIDE = "step() inside past_weights() would be undone on the way out. Only
 
 @contextmanager
 def lent(layout: Layout, past: Mapping[str, Tensor]) -> Iterator[None]:
-    """On the way out, the model gets back its weights, buffers and modes."""
-    modes = {module: module.training for module in layout.modules}
-    weights = tuple(p for name, p in layout.parameters.items() if name in past)
-    # A graph made outside the block stays valid. One that crosses its edge is refused by autograd.
-    with internals.preserved_versions(tuple(layout.tensors()[name] for name in past)):
-        with _changing_weights(layout, modes) as live:
-            kept = {name: live[name].clone() for name in past}
-            _copy(live, past)
-        flags = {module: _flags(module) for module in layout.modules}
-        versions = list(map(internals.version, weights))
-        try:
-            with register_optimizer_step_pre_hook(partial(_refuse_step, layout)):
-                yield
-        finally:
-            # A model that rescales its weights for eval mode notes that in a flag.
-            rescaled = versions != list(map(internals.version, weights))
-            with _changing_weights(layout, modes) as live:
-                _copy(live, kept)
-                for module in layout.modules if rescaled else ():
-                    vars(module).update(flags[module])
+    """On the way out, the model gets back its weights, buffers, precision and modes."""
+    weights = {name: p for name, p in layout.parameters.items() if name in past}
+    with ExitStack() as on_exit:  # What it is given runs in reverse.
+        # A graph made outside stays valid. One that crosses the edge is refused by autograd.
+        on_exit.enter_context(internals.preserved_versions(tuple(weights.values())))
+        set_up = _set_up_as_now(layout)
+        on_exit.callback(set_up)
+        _take_down(layout)
+        on_exit.callback(_copy, weights, {name: p.detach().clone() for name, p in weights.items()})
+        on_exit.callback(_placed_as_now(layout))
+        _copy(weights, past)
+        _put_buffers(layout, past)
+        set_up()
+        on_exit.callback(_flags_as_now(layout, list(weights.values())))
+        on_exit.callback(_take_down, layout)
+        with register_optimizer_step_pre_hook(partial(_refuse_step, layout)):
+            yield
 
 
 def install(layout: Layout, past: Mapping[str, Tensor]) -> None:
-    with _changing_weights(layout, {module: module.training for module in layout.modules}) as live:
-        _copy(live, {name: tensor for name, tensor in past.items() if name in live})
+    set_up = _set_up_as_now(layout)
+    _take_down(layout)
+    _copy({name: p for name, p in layout.parameters.items() if name in past}, past)
+    _put_buffers(layout, past)
+    set_up()
 
 
-@contextmanager
-def _changing_weights(layout: Layout, modes: dict[nn.Module, bool]) -> Iterator[dict[str, Tensor]]:
-    """Drop what was derived from the old weights, and leave each module in its mode."""
+def _take_down(layout: Layout) -> None:
+    """Drop what is derived from the weights: gathered shards, merged adapters, eval caches."""
     sharding.reshard(layout.sharded)
-    # An override of train() may merge adapters into the weights, or hold a cache.
     for module in layout.with_own_train:
         module.train(True)
-    try:
-        with torch.no_grad():
-            yield layout.tensors()
-    finally:
+    for adapter in layout.adapters:
+        if adapter.merged:
+            adapter.unmerge()
+
+
+def _set_up_as_now(layout: Layout) -> Callable[[], None]:
+    modes = {module: module.training for module in layout.modules}
+    merged = [adapter for adapter in layout.adapters if adapter.merged]
+
+    def set_up() -> None:
+        for adapter in merged:
+            adapter.merge()
         for module in layout.with_own_train:
             module.train(modes[module])
         for module, mode in modes.items():
             module.training = mode
         torch.clear_autocast_cache()
 
+    return set_up
 
+
+def _placed_as_now(layout: Layout) -> Callable[[], None]:
+    """It puts the live buffers back, and undoes a cast or a move, as for an export."""
+    own = () if layout.sharded else layout.parameters.values()
+    storages = [(x, x.data) for p in own for x in (p, p.grad) if x is not None]
+    tables = [(vars(module), vars(module)[internals.BUFFERS].copy()) for module in layout.modules]
+
+    def put_back() -> None:
+        for tensor, data in storages:
+            if _was_cast(data, tensor):
+                tensor.data = data
+        for attributes, buffers in tables:
+            for name, buffer in buffers.items():
+                now = attributes[internals.BUFFERS].get(name)
+                # One that is not saved is a cache, and may have grown along with an attribute.
+                if name not in attributes[internals.NON_PERSISTENT] or _was_cast(buffer, now):
+                    attributes[internals.BUFFERS][name] = buffer
+
+    return put_back
+
+
+def _flags_as_now(layout: Layout, weights: list[Tensor]) -> Callable[[], None]:
+    """A model that rescales its weights for eval mode notes it in a flag, which goes with them."""
+    versions = list(map(internals.version, weights))
+    flags = [(own, k, own[k]) for own in map(vars, layout.modules) for k in own if own[k] is False]
+
+    def put_back() -> None:
+        for own, name, value in flags if versions != list(map(internals.version, weights)) else ():
+            own[name] = value
+
+    return put_back
+
+
+def _was_cast(before: Tensor | None, now: Tensor | None) -> bool:
+    both = before is not None and now is not None
+    return both and (before.dtype, before.device) != (now.dtype, now.device)  # type: ignore[union-attr]
+
+
+@torch.no_grad()
 def _copy(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
-    for name, value in values.items():
-        live[name].copy_(value)
+    for name, tensor in live.items():
+        tensor.copy_(values[name])
 
 
-def _flags(module: nn.Module) -> dict[str, bool]:
-    own = vars(module)
-    return {k: own[k] for k in own.keys() - internals.OWN_ATTRIBUTES if type(own[k]) is bool}
+def _put_buffers(layout: Layout, past: Mapping[str, Tensor]) -> None:
+    """As new tensors, since a live one may be an expanded view, or be resized in the block."""
+    with torch.inference_mode(False):
+        new = {n: past[n].to(x, copy=True) for n, x in layout.buffers().items() if n in past}
+    for slot, name in layout.slots:
+        if name in new:
+            number, attribute = slot.split(".")
+            vars(layout.modules[int(number)])[internals.BUFFERS][attribute] = new[name]
 
 
 def _refuse_step(layout: Layout, optimizer: Optimizer, *_: object) -> None:

@@ -57,7 +57,11 @@ class PendingWrites:
         return [batch.write for batch in batches]
 
     def _drop_cleared(self) -> None:
-        if self._witness is not None and _was_cleared(*self._witness):
+        if self._witness is None or not _was_cleared(*self._witness):
+            return
+        # The witness alone may have had its gradient removed, or have none but zeros.
+        gradients = (p.grad for group in self._optimizer.param_groups for p in group["params"])
+        if not any(grad is not None and sharding.local(grad).any() for grad in gradients):
             self._batches = [batch for batch in self._batches if not batch.backpropagated]
 
     def _pick_witness(self) -> None:

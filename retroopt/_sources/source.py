@@ -25,6 +25,8 @@ class Request(NamedTuple):
     """The number of the coming step, counted from 1."""
     trains: bool
     """False in validation, and when an optimizer evaluates one batch again."""
+    on_masked: list[Callable[[Tensor], object]]
+    """Each is told which positions count, if the backward pass shows that some are masked."""
 
 
 class Source(Configurable):
@@ -36,6 +38,8 @@ class Source(Configurable):
     memory = Setting(_checks.count_or_none)
     runs_model = False
     """Whether ``recall`` is costly, and so left out for a term that needs no past."""
+    reads_target = False
+    """Whether the past depends on the label, so that a masked label must not be used."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**{"memory": None} | settings)

@@ -102,6 +102,6 @@ def _check_room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > installed:
         raise MemoryError(
-            f"memory={shape[0]} needs a table of shape {shape}, which is {needed / 1e9:,.1f} GB, "
+            f"The memory needs a table of shape {shape}, which is {needed / 1e9:,.1f} GB, "
             f"and this machine has {installed / 1e9:,.1f} GB. Use the snapshot instead."
         )

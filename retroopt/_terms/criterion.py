@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from retroopt._torch_internals import version
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
@@ -32,8 +34,8 @@ class TaskLoss(TorchFunctionMode):
         self._follow(getattr(criterion, "keywords", {}).get("ignore_index"))
         self._follow(getattr(criterion, "ignore_index", None))
         self._call: tuple[Any, tuple[Any, ...], dict[str, Any]] = (None, (None, None), {})
-        self._unscaled: list[tuple[Tensor, str]] = []
-        """torch's loss, and what sums it or adds to it, each with its reduction."""
+        self._unscaled: list[tuple[Tensor, int, str]] = []
+        """torch's loss, and what sums it or adds to it, each with its version and reduction."""
         self.is_known = False
         """Whether the criterion is torch's loss and no more, so that it masks nothing unseen."""
 
@@ -42,25 +44,39 @@ class TaskLoss(TorchFunctionMode):
             value = self._criterion(self._output, self._target)
         if (reduction := self._reduction_of(value)) in ("sum", "none"):
             self.options["reduction"] = reduction
-        if self._unscaled and value is self._unscaled[0][0]:
+        if reduction and value is self._unscaled[0][0]:
             self.is_known = self.takes_output_as_is and self._call[1][1] is self._target
         return value
 
+    @torch.no_grad()
+    def rehearse(self) -> None:
+        """Run it beside the caller's own call. A loss that keeps counts must not count twice."""
+        module = self._criterion
+        if isinstance(module, nn.Module) and not type(module).__module__.startswith("torch."):
+            copies = {name: buffer.clone() for name, buffer in module.named_buffers()}
+            self._criterion = lambda *batch: torch.func.functional_call(module, copies, batch)
+        self.run()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        adds_to_sum = func in _ADD and "sum" in map(self._reduction_of, args)
         result = func(*args, **(kwargs or {}))
         if kwargs and "reduction" in kwargs and len(args) > 1:
             if self._call[0] is None and args[0].numel() == self._output.numel():
                 self._call = func, args, kwargs
                 self._follow(kwargs.get("ignore_index"))
-                self._unscaled.append((result, kwargs["reduction"]))
+                self._keep(result, kwargs["reduction"])
         elif func in _SUM and self._reduction_of(args[0]) == "none":
-            self._unscaled.append((result, "none" if result.ndim else "sum"))
-        elif func in _ADD and "sum" in map(self._reduction_of, args):
-            self._unscaled.append((result, "sum"))
+            self._keep(result, "none" if result.ndim else "sum")
+        elif adds_to_sum:
+            self._keep(result, "sum")
         return result
 
+    def _keep(self, result: Tensor, reduction: str) -> None:
+        self._unscaled.append((result, _version(result), reduction))
+
     def _reduction_of(self, value: object) -> str | None:
-        return next((reduction for known, reduction in self._unscaled if known is value), None)
+        same = (kind for x, was, kind in self._unscaled if x is value and _version(x) == was)
+        return next(same, None)
 
     def _follow(self, ignore_index: object) -> None:
         if isinstance(ignore_index, int):
@@ -82,10 +98,11 @@ class TaskLoss(TorchFunctionMode):
         weight, positive = arguments.get("weight"), arguments.get("pos_weight")
         if weight is None and positive is None:
             return None, False
+        own_mean = arguments["reduction"] == "mean"
         if func in _WEIGH_CLASSES and weight is not None:
             if labels.is_floating_point():
                 return labels.movedim(min(1, labels.ndim - 1), -1).mul(weight).sum(-1), False
-            return weight[labels], func is not F.multi_margin_loss
+            return weight[labels], own_mean and func is not F.multi_margin_loss
         output = self._output
         reshaped = given.data_ptr() == output.data_ptr() and given.is_contiguous()
         if not (reshaped or given.ndim == 1 or given.squeeze().shape == output.squeeze().shape):
@@ -97,4 +114,8 @@ class TaskLoss(TorchFunctionMode):
         weights = torch.ones_like(given) if weight is None else weight.expand_as(given)
         if positive is not None:
             weights = weights * (1 + (positive - 1) * target)
-        return weights.reshape(output.shape), func in (F.mse_loss, F.l1_loss)
+        return weights.reshape(output.shape), own_mean and func in (F.mse_loss, F.l1_loss)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version(tensor)

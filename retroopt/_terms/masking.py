@@ -5,6 +5,8 @@ silent where it is satisfied, as a hinge is. So it is taken to mask only if it p
 position that fits worse than those it keeps do on average.
 """
 
+import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import add
@@ -21,25 +23,31 @@ from retroopt._terms.task import Task, class_dim
 _SILENT = 1e-5  # The task loss's gradient as a share of the terms'. A small penalty is no loss.
 
 Change = Callable[[Tensor], Tensor | None]
+Listeners = list[Callable[[Tensor], object]]
 
 
 class Masking:
-    """A term that needs no target is of use on unlabelled samples, and drops only padding."""
+    """A term that reads no label is of use on unlabelled samples, and drops only padding."""
 
     def __init__(self, *, only_padding: bool) -> None:
         self._only_padding = only_padding
         self._padding = torch.tensor(torch.nan)  # For batches that hold nothing else.
 
-    def watched(self, output: Tensor, task: Task) -> Tensor:
+    def watched(self, output: Tensor, task: Task, listeners: Listeners) -> Tensor:
         """A view of ``output`` for a term, through which masked positions get no gradient."""
         tracked = output.requires_grad and torch.is_grad_enabled() and type(output) is Tensor
         if task.target is None or not tracked or internals.in_func_transform():
             return output
-        view, change = output.view_as(output), partial(self._change, output.detach(), task)
+        view, change = (
+            output.view_as(output),
+            partial(self._change, output.detach(), task, listeners),
+        )
         view.register_hook(partial(_await_total, view.grad_fn.next_functions[0], change))  # type: ignore[union-attr]
         return view
 
-    def _change(self, output: Tensor, task: Task, silent: Tensor) -> Tensor | None:
+    def _change(
+        self, output: Tensor, task: Task, listeners: Listeners, silent: Tensor
+    ) -> Tensor | None:
         """What to add to a weight of 1 at each position."""
         dim, softmax = class_dim(output), task.activation == "softmax"
         silent = silent.all(dim) if softmax else silent
@@ -58,7 +66,10 @@ class Masking:
         found = value.where(misfits & padding, -torch.inf).amax()
         self._padding = found.where(found.isfinite(), self._padding.to(found))
         dropped = (suspects & misfits.any()) | (padding & (value == self._padding))
-        scale = counted.sum() / (counted & ~dropped).sum(dtype=value.dtype).clamp(min=1)
+        remaining = counted & ~dropped
+        for listener in listeners:
+            listener(remaining)
+        scale = counted.sum() / remaining.sum(dtype=value.dtype).clamp(min=1)
         change = ~dropped * (scale if task.reduction == "mean" else 1) - 1
         return change.unsqueeze(dim) if softmax else change
 
@@ -92,13 +103,20 @@ def _await_total(edge: tuple[Any, int], change: Change, gradient: Tensor | None)
     while provenance.name_of(root) in provenance.REARRANGE:
         path.append(root)
         root, slot = root.next_functions[0]
-    if (key := (Masking, slot)) not in root.metadata:
-        hook = root.register_prehook(partial(_correct, slot, root.metadata.setdefault(key, [])))
-        internals.at_end_of_backward(lambda: (hook.remove(), root.metadata.pop(key)))
-    root.metadata[key].append(_Part(gradient, path, change))
+    # Only this backward pass holds the parts, which hold the graph. So one that fails frees both.
+    if (parts := root.metadata.get((Masking, slot), lambda: None)()) is None:
+        parts = deque[_Part]()
+        root.metadata[Masking, slot] = reference = weakref.ref(parts)
+        hook = root.register_prehook(partial(_correct, slot, reference))
+        internals.at_end_of_backward(lambda: (hook.remove(), parts))
+    parts.append(_Part(gradient, path, change))
 
 
-def _correct(slot: int, parts: list[_Part], totals: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _correct(
+    slot: int, reference: "weakref.ref[deque[_Part]]", totals: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
+    if not (parts := reference()):
+        return totals
     total = totals[slot]
     task = total.detach() - reduce(add, (part.to_root(part.gradient.detach()) for part in parts))
     while parts:

@@ -19,7 +19,7 @@ def name_of(node: Any) -> str:
 
 def refuse_probabilities(output: Tensor) -> None:
     if (name := _producer(output.grad_fn, _KEEP_RANGE)[0]) == "Sigmoid":
-        remedy = "Pass the logits, or give the wrapper criterion=nn.BCELoss()"
+        remedy = "Pass the logits, or give step() or loss() criterion=nn.BCELoss()"
     elif name == "Softmax":
         remedy = "Pass the logits, or output.log()"
     else:

@@ -29,7 +29,8 @@ from retroopt._wrappers.proxy import OptimizerProxy, with_step_hooks
 _OPTIONS = frozenset({"activation", "reduction", "ignore_index"})
 _SAVED_INSIDE = (
     "A checkpoint made inside past_weights() would resume from the past weights. Save it outside "
-    "the block. To export the past, save the model alone."
+    "the block; in Lightning, use the on_validation_epoch_start and _end hooks. To export the "
+    "past, save the model alone."
 )
 
 
@@ -59,7 +60,7 @@ class PastWrapper(OptimizerProxy):
         _check_pair(optimizer, model)
         self._model, self._term, self._source, self._clock = model, term, source, Clock(warmup)
         self._parts, self._progress = (term, source, self._clock), _Progress()
-        self._masking = Masking(only_padding=not term.needs_target)
+        self._masking = Masking(only_padding=not (term.needs_target or source.reads_target))
         source.bind(model, optimizer)
         self._listen()
 
@@ -257,8 +258,7 @@ class PastWrapper(OptimizerProxy):
         if criterion is not None:
             if not isinstance(criterion, TaskLoss):
                 criterion = TaskLoss(criterion, _checks.float_tensor("output", output), target)
-                with torch.no_grad():
-                    criterion.run()
+                criterion.rehearse()
             options = criterion.options | options
             masks_are_known |= criterion.is_known
         task = self._term.read(output, target, **options, task_loss=criterion, first=first)
@@ -266,10 +266,12 @@ class PastWrapper(OptimizerProxy):
         self._bind_past()
         closure, index, head = keys
         head = _checks.count("head", head) if head or first else 0
-        request = Request(output, task, closure, index, head, clock.steps + 1, trains)
+        request = Request(output, task, closure, index, head, clock.steps + 1, trains, [])
         request = self._source.check(request, first=first)
         unmasked = masks_are_known or not self.active
-        return request, output if unmasked else self._masking.watched(output, task)
+        return request, output if unmasked else self._masking.watched(
+            output, task, request.on_masked
+        )
 
     def _evaluate(self, closure: Callable[[], Any] | None, *, hold: bool = False) -> Any:
         with torch.enable_grad():

@@ -49,11 +49,13 @@ def test_batches_with_absent_classes_and_with_many_positions(settings, size):
     h.assert_same(h.train(opt, model, batches), h.train_reference(literal, batches))
 
 
-def test_mixup():
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_mixup(smoothing):
     model, opt, literal = pair(activation="softmax")
+    labels = (F.one_hot(y, 3).double() * (1 - smoothing) + smoothing / 3 for *_, y in BATCHES)
     mixed = [
-        (i, x.lerp(x.roll(1, 0), 0.3), (hot := F.one_hot(y, 3).double()).lerp(hot.roll(1, 0), 0.3))
-        for i, x, y in BATCHES
+        (i, x.lerp(x.roll(1, 0), 0.3), y.lerp(y.roll(1, 0), 0.3))
+        for (i, x, _), y in zip(BATCHES, labels, strict=True)
     ]
     h.assert_same(h.train(opt, model, mixed), h.train_reference(literal, mixed))
 
@@ -74,6 +76,51 @@ def test_maps_and_ignored_positions_are_a_batch_of_the_counted_ones(shape, ignor
         rows = output.detach().movedim(1, -1)[kept].requires_grad_()
         torch.testing.assert_close(step(opt, output, target), step(flat, rows, labels[kept]))
         torch.testing.assert_close(tables(opt), tables(flat))
+
+
+def test_trust_follows_the_worst_tenth_of_many_classes():
+    model = nn.Linear(30, 30).double()
+    opt, literal = h.wrap("class-memory", model), h.reference("class-memory", model)
+    batches = [
+        (y, torch.eye(30).double()[y] * (1 + y[:, None]), y) for y in torch.randint(30, (40, 40))
+    ]
+    h.assert_same(h.train(opt, model, batches), h.train_reference(literal, batches))
+    assert opt.last_term > 0
+
+
+def test_a_rare_class_keeps_its_recall():
+    y, recalls = (torch.arange(4000) % 66 == 0).long(), []
+    x = torch.randn(4000, 4) + y[:, None]
+    for weight in (0, "auto"):
+        model = nn.Linear(4, 2)
+        nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
+        opt = DistillWrapper(
+            torch.optim.Adam(model.parameters(), 0.1), model, memory="classes", weight=weight
+        )
+        for _ in range(150):
+            opt.step(lambda net: net(x), target=y, criterion=F.cross_entropy)
+        recalls.append(model(x[y == 1]).softmax(1)[:, 1].mean().item())
+    assert recalls[1] == pytest.approx(recalls[0], rel=0.05)
+
+
+@h.each_form
+@pytest.mark.parametrize("held_out", ["their labels", "a placeholder"])
+def test_labels_that_the_task_loss_masks_are_neither_learned_nor_remembered(form, held_out):
+    (model, opt, literal), trained = pair(warmup=0), torch.arange(40) < 12
+    for index, x, y in h.make_batches(6, 40):
+        given = y if held_out == "their labels" else y * trained
+
+        def criterion(output, labels):
+            return F.cross_entropy(output[trained], labels[trained])
+
+        if form is h.whole_step:
+            opt.step(lambda net, x=x: net(x), target=given, criterion=criterion)
+        else:
+            opt.zero_grad()
+            (criterion(output := model(x), given) + opt.loss(output, given)).backward()
+            opt.step()
+        literal.train_on((index[trained], x[trained], y[trained]))
+    h.assert_same(model, literal.model)
 
 
 def test_class_weights_weigh_the_term():

@@ -183,6 +183,17 @@ def test_a_batch_that_is_discarded_just_before_the_step_is_forgotten():
     assert probe.read() == [0, 0, 0, 0]
 
 
+@pytest.mark.parametrize("removed", [False, True])
+def test_one_parameter_without_a_gradient_discards_nothing(removed):
+    model, batches = h.make_model(), h.make_batches(2)
+    opt = h.wrap("distill-memory", model)
+    h.total_loss(opt, model, batches[0]).backward()
+    model[-1].bias.grad = None if removed else model[-1].bias.grad.zero_()
+    opt.step()
+    h.total_loss(opt, model, batches[0])
+    assert opt.last_term > 0
+
+
 def test_duplicates_are_averaged_over_the_whole_step_and_read_only_after_it():
     probe = Probe()
     probe.show([0, 0, 1], [1.0, 2.0, 5.0]).backward()

@@ -162,6 +162,43 @@ def test_models_that_change_their_weights_for_eval_mode(make, eval_first):
     torch.testing.assert_close(model.train()(X), live)
 
 
+@pytest.mark.parametrize("few_frozen", [0, 1000])
+@pytest.mark.parametrize("merged", ["inside", "before"])
+def test_merged_adapters(few_frozen, merged, monkeypatch):
+    monkeypatch.setattr("retroopt._sources.weights.FEW_FROZEN", few_frozen)
+    opt, expected = averaged(model := MODELS["lora"]())
+    live = model(X)
+    if merged == "before":
+        model.merge_adapter()
+    with opt.past_weights():
+        if merged == "inside":
+            model.merge_adapter()
+        torch.testing.assert_close(model(X), expected(X))
+    torch.testing.assert_close(model(X), live)
+
+
+def test_a_cast_for_export_is_undone():
+    model = h.make_model(batch_norm=True)
+    model.register_buffer("cache", torch.rand(3).double(), persistent=False)
+    opt, live = averaged(model)[0], copy.deepcopy(model)
+    with opt.past_weights():
+        model.half()
+    h.assert_same(model, live, 0)
+    assert torch.equal(model.cache, live.cache)
+    opt.step()
+
+
+def test_buffers_that_are_expanded_or_grow():
+    model = h.make_model()
+    model.register_buffer("grid", torch.arange(3.0).expand(2, 3))
+    model.register_buffer("table", torch.ones(2))
+    opt, live = averaged(model, BATCHES[:0])[0], copy.deepcopy(model)
+    for _ in range(2):
+        with torch.inference_mode(), opt.past_weights():
+            model.table = torch.ones(5)
+        h.assert_same(model, live, 0)
+
+
 def test_what_would_mix_the_past_into_training_is_refused():
     opt, _ = averaged(model := h.make_model())
     live, other = copy.deepcopy(model), h.sgd(model[0].parameters())

@@ -1,5 +1,7 @@
 """The term counts and weighs positions as the task loss does."""
 
+import gc
+import weakref
 from functools import partial
 
 import pytest
@@ -79,6 +81,9 @@ each_loss = partial(F.cross_entropy, reduction="none")
         (Rescaled(reduction="sum"), 1),
         (Rescaled(reduction="none"), 1),
         (lambda out, y: each_loss(out, y).mean() + out.square().sum(), 1),
+        (lambda out, y: F.cross_entropy(out, y, reduction="sum").div_(12), 1),
+        (lambda out, y: each_loss(out, y).mul_(1 / 12).sum(), 1),
+        (lambda out, y: F.cross_entropy(out, y, reduction="sum").add_(out.mean()), 12),
         (lambda out, y: each_loss(out, y).sum(), 12),
         (lambda out, y: out.mean() + F.cross_entropy(out, y, reduction="sum"), 12),
     ],
@@ -101,10 +106,42 @@ def test_the_ignore_index_of_a_loss_written_by_hand():
     torch.testing.assert_close(in_each_form(opt, model, Y.where(Y > 0, 255), ByHand()), expected)
 
 
+def test_a_loss_that_keeps_counts_does_not_count_the_terms_look_at_it():
+    class Counting(nn.CrossEntropyLoss):
+        def forward(self, output, target):
+            self.weight += target.bincount()
+            return super().forward(output, target)
+
+    (model, opt, _), criterion = aged(), Counting(torch.ones(3).double())
+    opt.loss(model(X), Y, forward, criterion=criterion)
+    assert criterion.weight.tolist() == [1, 1, 1]
+
+
+def test_a_backward_pass_that_fails_leaves_no_graph_behind():
+    model, opt, _ = aged()
+    hidden = model[:-1](X)
+    logits, alive = model[-1](hidden), weakref.ref(hidden.untyped_storage())
+    logits.register_hook(lambda _: 1 / 0)
+    output = logits.view(2, 6, 3).flatten(0, 1)
+    with pytest.raises(ZeroDivisionError):
+        (F.cross_entropy(output, Y) + opt.loss(output, Y, forward)).backward()
+    del hidden, logits, output
+    model(X).sum().backward()  # The engine holds on to a failed pass until the next.
+    gc.collect()
+    assert alive() is None
+
+
 def test_an_unreduced_criterion_gives_an_unreduced_term():
     model, opt, past = aged()
     term = opt.loss(model(X), Y, forward, criterion=nn.CrossEntropyLoss(WEIGHT, reduction="none"))
     torch.testing.assert_close(term, 0.1 * WEIGHT[Y] * reference.retrospective(model(X), past, Y))
+
+
+def test_a_mean_taken_by_hand_divides_by_the_positions_and_not_by_their_weights():
+    model, opt, past = aged()
+    term = in_each_form(opt, model, Y, lambda out, y: each_loss(out, y, WEIGHT).mean())
+    each = 0.1 * WEIGHT[Y] * reference.retrospective(model(X), past, Y)
+    torch.testing.assert_close(term, each.mean())
 
 
 def test_class_weights_on_soft_labels():
