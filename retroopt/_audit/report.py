@@ -16,7 +16,7 @@ from retroopt._version import __version__
 
 _ROWS_AT_A_TIME = 1 << 16
 _STYLE = """<style>
-.suspects { display: grid; grid-template-columns: repeat(auto-fill, minmax(12em, 1fr)); gap: 1em;
+.suspects { display: grid; grid-template-columns: repeat(auto-fill, minmax(13.5em, 1fr)); gap: 1em;
   margin: 1em 0 }
 .suspects:has(blockquote) { grid-template-columns: repeat(auto-fill, minmax(26em, 1fr)) }
 .suspects figure { display: flex; flex-direction: column; justify-content: space-between; gap: .6em;
