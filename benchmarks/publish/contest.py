@@ -20,14 +20,23 @@ Results = Mapping[str, Comparison]
 _FOLDER = RESULTS / "contest"
 _OURS = (MEMORY, SNAPSHOT, FOR_WRONG_LABELS)
 _RIVALS = tuple(arm for arm in entrants(TASKS["digits"]) if arm not in ("plain", *_OURS))
+_FOR_CLASSES = tuple(entrants(TASKS["characters"]))[1:]
 
 
 def tables() -> dict[str, str]:
-    results = {name: Comparison.load(_FOLDER / f"{name}.json") for name in TASKS}
+    files = {name: _FOLDER / f"{name}.json" for name in TASKS}
+    every = {name: Comparison.load(file) for name, file in files.items() if file.exists()}
+    results = {name: result for name, result in every.items() if not TASKS[name].for_classes}
+    for_classes = {name: result for name, result in every.items() if name not in results}
     aside = {name: result for name, result in results.items() if TASKS[name].set_aside}
     searched = {name: result for name, result in results.items() if name not in aside}
     classifiers = {n: r for n, r in aside.items() if TASKS[n].activation != "identity"}
     return {
+        "classes": _differences(for_classes, "test_error", _FOR_CLASSES),
+        "classes-nll": _differences(for_classes, "test_nll", _FOR_CLASSES),
+        "not-run": "Not run yet: "
+        + ", ".join(f"`{name}`" for name in TASKS if name not in every)
+        + ".",
         "summary": _summary(aside, searched),
         "set-aside": _differences(aside, "test_error", _OURS + _RIVALS),
         "searched": _differences(searched, "test_error", _OURS + _RIVALS),
