@@ -1,64 +1,79 @@
-"""The Transformers Trainer: fine-tune DistilGPT2 with LoRA. Only the adapters are copied."""
+"""Fine-tune MiniLM on Banking77, plainly and with the class memory, and audit its labels.
 
+Needs retroopt's transformers extra and the datasets package. Banking77 (Casanueva et al., 2020,
+CC BY 4.0) has 10,003 banking queries to train on, in 77 intents.
+"""
+
+import argparse
 import tempfile
+from functools import partial
 
-import torch
-import torch.nn.functional as F
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from datasets import load_dataset
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments
 
 from retroopt import DistillWrapper
+from retroopt.transformers import LookBackTrainer
+
+PUBLISHER = (
+    "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/"
+    "57ec275d8078af65b7731c2a98be812d844a6d6b/banking_data"
+)
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", default=PUBLISHER, help="a folder with train.csv and test.csv")
+parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+parser.add_argument("--samples", type=int, help="train on this many, drawn at random")
+parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--page", default="banking77-audit.html")
+options = parser.parse_args()
+
+files = {part: f"{options.data}/{part}.csv" for part in ("train", "test")}
+data = load_dataset("csv", data_files=files)
+intents = sorted(set(data["train"]["category"]))
+tokenizer = AutoTokenizer.from_pretrained(options.model)
+data = data.map(
+    lambda row: {**tokenizer(row["text"], truncation=True), "label": intents.index(row["category"])}
+)
+train = data["train"]
+if options.samples:
+    train = train.shuffle(options.seed).take(options.samples)
 
 
-class LookBackTrainer(Trainer):
-    """For causal language models. Pass the wrapper as ``optimizers=(wrapper, None)``."""
-
-    def __init__(self, *args, optimizers, **kwargs):
-        super().__init__(*args, optimizers=optimizers, **kwargs)
-        self.wrapper = optimizers[0]  # self.optimizer becomes Accelerate's proxy.
-
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
-        if model.training:
-            features = {name: value for name, value in inputs.items() if name != "labels"}
-            next_tokens = F.pad(inputs["labels"][:, 1:], (0, 1), value=-100).flatten()
-            # The task loss is divided by the tokens of the whole step, so the term must be too.
-            term = self.wrapper.loss(
-                outputs.logits.flatten(0, 1),
-                next_tokens,
-                lambda net: net(**features).logits.flatten(0, 1),
-                reduction="mean" if num_items_in_batch is None else "sum",
-            )
-            if num_items_in_batch is not None:
-                ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
-                term = term * ranks / num_items_in_batch
-            loss = loss + term
-        return (loss, outputs) if return_outputs else loss
+def new_model():
+    names = dict(enumerate(intents))
+    return AutoModelForSequenceClassification.from_pretrained(options.model, id2label=names)
 
 
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    name = "distilbert/distilgpt2"
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    lora = LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, lora_alpha=32)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(name), lora)
-    texts = [f"Step {n} looks back at step {n - 1}." for n in range(1, 49)]
-    data = [{"input_ids": ids, "labels": ids} for ids in tokenizer(texts).input_ids]
-
-    wrapper = DistillWrapper(torch.optim.AdamW(model.parameters(), lr=3e-3), model, decay=0.8)
+def fine_tune(name, **look_back):
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
-            num_train_epochs=2,
-            per_device_train_batch_size=4,
-            gradient_accumulation_steps=2,
+            num_train_epochs=options.epochs,
+            per_device_train_batch_size=32,
+            train_sampling_strategy="group_by_length",
+            learning_rate=3e-4,
+            warmup_steps=0.1,
+            seed=options.seed,
             save_strategy="no",
             report_to="none",
         )
-        trainer = LookBackTrainer(model, arguments, train_dataset=data, optimizers=(wrapper, None))
-        before = trainer.evaluate(data)["eval_loss"]
+        trainer = LookBackTrainer(
+            model_init=new_model,
+            args=arguments,
+            train_dataset=train,
+            processing_class=tokenizer,
+            **look_back,
+        )
         trainer.train()
-        after = trainer.evaluate(data)["eval_loss"]
-    snapshot = wrapper.state_dict()["param_groups"][0]["retroopt"]["past"]["tensors"]
-    print(f"snapshot: {sum(tensor.numel() for tensor in snapshot.values())} values")
-    print(f"loss: {before:.2f} to {after:.2f}")
+        test = trainer.predict(data["test"])
+    return trainer, f"{name} accuracy: {(test.predictions.argmax(1) == test.label_ids).mean():.4f}"
+
+
+_, plain = fine_tune("plain")
+trainer, ours = fine_tune(
+    "class memory", wrap=partial(DistillWrapper, memory="classes"), audit=True
+)
+result = trainer.audit.compute()
+result.to_html(options.page, show=lambda i: train[i]["text"], title="Banking77")
+print(result, plain, ours, f"The audit is in {options.page}.", sep="\n")

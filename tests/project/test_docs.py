@@ -1,10 +1,12 @@
 """Every example runs as printed, and the docs point at things that exist."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from transformers import BertConfig, BertModel, BertTokenizer
 
 from tests import helpers as h
 
@@ -29,17 +31,49 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     assert "ShortPeriodWarning" not in h.python("page.py", cwd=tmp_path).stderr
 
 
-@pytest.mark.parametrize("name", ["with_lightning.py", "with_accelerate.py"])
-def test_a_trainers_example_learns(name, tmp_path):
-    assert number_after("accuracy", h.python(EXAMPLES / name, cwd=tmp_path).stdout) > 0.85
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys):
+    """In this process, which has imported the trainers already."""
+
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
-def test_lora_on_a_pretrained_model(tmp_path):
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["with_lightning.py", "with_fabric.py", "with_accelerate.py"])
+def test_a_trainers_example_learns(name, run_example):
+    assert number_after("accuracy", run_example(name)) > 0.85
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_banking_example_on_a_tiny_encoder(run_example, tmp_path, monkeypatch):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "card", "cash", "loan", "my"]
+    BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(tmp_path)
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = BertConfig(vocab_size=len(words), hidden_size=64, initializer_range=0.15, **sizes)
+    BertModel(config).save_pretrained(tmp_path)
+    rows = "".join(f"my {word},about_{word}\n" for word in words[5:8])
+    for name, repeats in (("train", 120), ("test", 2)):
+        (tmp_path / f"{name}.csv").write_text("text,category\n" + rows * repeats)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    printed = run_example("with_transformers.py", "--data", tmp_path, "--model", tmp_path)
+    assert number_after("plain accuracy", printed) == 1
+    assert number_after("class memory accuracy", printed) == 1
+    assert re.search("my (card|cash|loan)", (tmp_path / "banking77-audit.html").read_text())
+
+
+def test_lora_on_a_pretrained_model(run_example):
     try:
         snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json"])
     except OSError:
         pytest.skip("needs huggingface.co")
-    printed = h.python(EXAMPLES / "with_transformers.py", cwd=tmp_path).stdout
+    printed = run_example("with_lora.py")
     # Six layers, each with adapters of rank 8 on a 768 x 2304 projection.
     assert number_after("snapshot", printed) == 6 * 8 * (768 + 2304)
     before, after = map(float, re.search(r"loss: ([\d.]+) to ([\d.]+)", printed).groups())

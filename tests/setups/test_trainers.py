@@ -1,20 +1,22 @@
 """The examples' integration code follows the plain loop, with accumulation and a resume."""
 
 import runpy
-from functools import cache, partial
+from functools import cache
 
 import lightning
 import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
+from lightning.fabric import Fabric
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from torch import nn
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import Trainer
 
 from tests import helpers as h
+from tests.trainer.tasks import arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BATCHES = h.make_batches(8)
@@ -34,12 +36,6 @@ def loader():
 
 def two_epochs_by_the_reference(kind):
     return h.train_reference(h.reference(kind, h.make_model()), BATCHES * 2, accumulate=2)
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @h.each_kind
@@ -64,6 +60,63 @@ def test_lightning(kind, scaled, tmp_path):
     assert (trainer.optimizers[0].weight, module.optimizers().steps) == (0.25, 8)
 
 
+def average_after(epochs):
+    model = h.make_model()
+    opt = h.wrap("distill", model)
+    for start in range(0, 8 * epochs, 2):
+        opt.zero_grad()
+        for batch in (BATCHES * epochs)[start : start + 2]:
+            (h.total_loss(opt, model, batch) / 2).backward()
+        opt.step()
+    model.load_state_dict(opt.past_state_dict())
+    return model
+
+
+def test_lightning_validates_and_exports_the_averaged_weights(tmp_path):
+    kind = example("lightning")["AveragedClassifier"]
+
+    def start(epochs):
+        saving = ModelCheckpoint(tmp_path, "{epoch}", monitor="val_loss", save_top_k=-1)
+        options = QUIET | {"enable_checkpointing": True, "accumulate_grad_batches": 2}
+        trainer = lightning.Trainer(
+            max_epochs=epochs, accelerator="cpu", callbacks=saving, **options
+        )
+        return trainer, kind(h.make_model(), lambda o, m: h.wrap("distill", m, o))
+
+    def loss_after(epochs):
+        _, x, y = map(torch.cat, zip(*BATCHES, strict=True))
+        return pytest.approx(F.cross_entropy(average_after(epochs)(x), y).item())
+
+    first = tmp_path / "epoch=0.ckpt"
+    for epochs, resume_from in ((1, None), (2, first)):
+        trainer, module = start(epochs)
+        trainer.fit(module, loader(), loader(), ckpt_path=resume_from)
+        assert trainer.callback_metrics["val_loss"].item() == loss_after(epochs)
+        h.assert_same(module.net, average_after(epochs))
+
+    assert trainer.validate(module, loader())[0]["val_loss"] == loss_after(2)
+    for used, its_module in ((trainer, module), start(1)):
+        assert used.validate(its_module, loader(), first)[0]["val_loss"] == loss_after(1)
+    h.assert_same(kind.load_from_checkpoint(first, net=h.make_model()).net, average_after(1))
+
+
+@h.each_kind
+def test_fabric(kind, tmp_path):
+    for resuming in (False, True):
+        fabric, net = Fabric(accelerator="cpu", precision="64-true"), h.make_model()
+        model, optimizer = fabric.setup(net, h.wrap(kind, net))
+        state = {"model": model, "optimizer": optimizer}
+        if resuming:
+            fabric.load(tmp_path / "last.ckpt", state)
+        example("fabric")["train_epoch"](fabric, model, optimizer, loader())
+        fabric.save(tmp_path / "last.ckpt", state)
+    h.assert_same(net, two_epochs_by_the_reference(kind), 1e-6)  # Fabric's outputs are float32.
+    if kind == "distill":
+        example("fabric")["export_average"](fabric, model, optimizer, tmp_path / "average.pt")
+        exported = torch.load(tmp_path / "average.pt")["model"]
+        torch.testing.assert_close(exported, average_after(2).state_dict())
+
+
 @h.each_kind
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_accelerate(kind, precision, tmp_path):
@@ -80,6 +133,10 @@ def test_accelerate(kind, precision, tmp_path):
         accelerator.save_state(tmp_path)
     # Autocast leaves float64 alone, so this tests the replaced forward and not the rounding.
     h.assert_same(model, two_epochs_by_the_reference(kind))
+    if kind == "distill":
+        example("accelerate")["export_average"](accelerator, model, wrapper, tmp_path / "average")
+        exported = load_file(tmp_path / "average" / "model.safetensors")
+        torch.testing.assert_close(exported, average_after(2).state_dict())
 
 
 def test_wrapping_after_prepare_is_refused():
@@ -88,67 +145,22 @@ def test_wrapping_after_prepare_is_refused():
         h.wrap("retro", model, Accelerator(cpu=True).prepare(h.sgd(model.parameters())))
 
 
-def arguments(folder, **changes):
-    return TrainingArguments(
-        folder,
-        max_steps=8,
-        save_steps=4,
-        gradient_accumulation_steps=2,
-        train_sampling_strategy="sequential",
-        lr_scheduler_type="constant",
-        report_to="none",
-        disable_tqdm=True,
-        use_cpu=True,
-        **changes,
-    )
-
-
-@h.each_snapshot
-def test_transformers_trainer_on_a_language_model(kind, tmp_path):
-    def tiny_gpt():
-        torch.manual_seed(0)
-        dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
-        sizes = {"vocab_size": 11, "n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 2}
-        return GPT2LMHeadModel(GPT2Config(**sizes, **dropouts)).double()
-
-    tokens = torch.randint(11, (32, 6))
-    labels = tokens.where(torch.rand(32, 6) < 0.7, -100)  # Micro-batches differ in their counts.
-    labels[:, 0] = -100
-    data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-    for resume_from in (None, tmp_path / "checkpoint-4"):
-        model, settings = tiny_gpt(), arguments(tmp_path, per_device_train_batch_size=2)
-        trainer = example("transformers")["LookBackTrainer"](
-            model, settings, train_dataset=data, optimizers=(h.wrap(kind, model), None)
-        )
-        trainer.train(resume_from_checkpoint=resume_from)
-
-    literal = h.reference(kind, tiny_gpt())
-    for x, y in zip(tokens.split(4), labels[:, 1:].split(4), strict=True):
-
-        def forward(net, x=x, y=y):
-            return net(x).logits[:, :-1][y != -100]
-
-        literal.model.zero_grad()
-        output, kept = forward(literal.model), y[y != -100]
-        (F.cross_entropy(output, kept) + literal.term(output, kept, forward)).backward()
-        nn.utils.clip_grad_norm_(literal.model.parameters(), 1.0)
-        literal.step()
-    h.assert_same(model, literal.model, 1e-6)  # Transformers takes its loss in float32.
-
-
 @h.each_memory
 def test_transformers_trainer_with_a_memory(kind, tmp_path):
+    """A plain Trainer, given a wrapper and a term by hand."""
+
     class WithMemory(Trainer):
         def compute_loss(self, model, inputs, **_):
             return h.total_loss(opt, model, inputs["batch"])
 
-    settings = partial(arguments, per_device_train_batch_size=1, remove_unused_columns=False)
+    settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}
+    settings |= {"per_device_train_batch_size": 1, "remove_unused_columns": False}
     for resume_from in (None, tmp_path / "checkpoint-4"):
         model = h.make_model()
         opt = h.wrap(kind, model)
         trainer = WithMemory(
             model,
-            settings(tmp_path, max_grad_norm=0),
+            arguments(tmp_path, **settings, train_sampling_strategy="sequential"),
             lambda batches: {"batch": batches[0]},
             BATCHES,
             optimizers=(opt, None),
