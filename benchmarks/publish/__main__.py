@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.options import DOCS
-from benchmarks.publish import audit, contest, paper, smoothness, speed
+from benchmarks.publish import audit, contest, paper, smoothness, speed, trainer
 from benchmarks.publish.markdown import filled
 
 _TABLES = {
@@ -11,6 +11,7 @@ _TABLES = {
     "performance.md": speed.tables,
     "results.md": paper.tables,
     "smoothness.md": smoothness.tables,
+    "trainers.md": trainer.tables,
     "wrong-labels.md": audit.tables,
 }
 
