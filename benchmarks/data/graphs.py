@@ -41,5 +41,5 @@ def generated() -> Data:
         x=torch.eye(3)[node % 3] + torch.rand(60, 3, generator=generator),
         y=node % 3,
         edge_index=torch.stack([node, (node + 3) % 60]),
-        **{f"{part}_mask": node // 20 == i for i, part in enumerate(parts)},
+        **{f"{part}_mask": node // 15 == i for i, part in enumerate(parts)},
     )

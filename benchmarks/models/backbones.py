@@ -28,3 +28,11 @@ def convnet(depth: int, channels: int) -> nn.Sequential:
         convolution = nn.Conv2d(64 if block else channels, 64, 3, padding=1)
         layers += [convolution, nn.BatchNorm2d(64), nn.ReLU(), *[nn.MaxPool2d(2)] * (block < 4)]
     return nn.Sequential(*layers, nn.Flatten())
+
+
+def strided(outputs: int) -> nn.Sequential:
+    """Three convolutions that each halve the image. It trains in seconds."""
+    layers: list[nn.Module] = []
+    for before, after in ((3, 16), (16, 32), (32, 64)):
+        layers += [nn.Conv2d(before, after, 3, 2, 1), nn.BatchNorm2d(after), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(256, outputs))

@@ -10,20 +10,22 @@ from torch import Tensor, nn
 
 from benchmarks.data import few_shot
 from benchmarks.models import backbones
+from benchmarks.paper.arms import Schedule
 from benchmarks.paper.workload import (
     Reports,
-    Schedule,
     Workload,
     at_best_validation,
+    operations,
     placed,
     report_count,
 )
-from retroopt._compare.arms import Wrap
+from retroopt import Wrap
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.training import batches, predict, report_steps
 
 WAYS, SHOTS, QUERIES = 5, 5, 15
 EPISODES_AN_EPOCH, TEST_EPISODES, BATCH_SIZE = 100, 600, 16
+_CUB_SIDE = {4: 84, 6: 84, 34: 224}
 
 
 def episodes(labels: Tensor, seed: int) -> Iterator[Tensor]:
@@ -74,17 +76,19 @@ def _accuracy(body: nn.Module, split: Split, classify: Callable[[Tensor], Tensor
     return 100 * (guesses == labels).double().mean().item()
 
 
+def _backbone(depth: int, channels: int, side: int) -> nn.Module:
+    if depth == 34:
+        return backbones.resnet(depth, channels, None, small=side < 224)
+    return backbones.convnet(depth, channels)
+
+
 class _Network(nn.Module):
     """A backbone. With ``classes`` it has Baseline++'s head; without, it takes an episode."""
 
     def __init__(self, depth: int, example: Tensor, classes: int | None) -> None:
         super().__init__()
         channels, side = example.shape[1:3]
-        self.body = (
-            backbones.resnet(depth, channels, None, small=side < 224)
-            if depth == 34
-            else backbones.convnet(depth, channels)
-        )
+        self.body = _backbone(depth, channels, side)
         with torch.no_grad():
             features = self.body.eval()(example.float()).shape[1]
         self.head = nn.Parameter(F.normalize(torch.randn(classes, features))) if classes else None
@@ -135,18 +139,23 @@ def _schedule(method: str, depth: int, data: Splits) -> Schedule:
     return Schedule(200 * epoch, epoch, 150 / 200 * (depth == 34))
 
 
+def _operations_on_cub(method: str, depth: int) -> float:
+    """Half of its 11,788 images are trained on."""
+    episodic = 400 * EPISODES_AN_EPOCH * WAYS * (SHOTS + QUERIES)
+    side, samples = _CUB_SIDE[depth], episodic if method == "protonet" else 200 * 11_788 // 2
+    return operations(partial(_backbone, depth, 3, side), (3, side, side), samples)
+
+
 WORKLOADS = {
     f"{name}-{method}-{backbone}": Workload(
-        few_shot.omniglot
-        if name == "omniglot"
-        else partial(few_shot.cub, 224 if depth == 34 else 84),
+        few_shot.omniglot if name == "omniglot" else partial(few_shot.cub, _CUB_SIDE[depth]),
         few_shot.generated,
         partial(_schedule, method, depth),
         partial(_train, method, depth),
         WAYS if method == "protonet" else base_classes,
         "test_accuracy",
         "max",
-        seeds=3 if depth == 34 else 5,
+        operations=partial(_operations_on_cub, method, depth) if name == "cub" else None,
     )
     for name, base_classes in (("omniglot", 884), ("cub", 100))
     for method in ("protonet", "baseline++")

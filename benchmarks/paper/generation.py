@@ -14,9 +14,9 @@ from torchvision.utils import save_image
 from benchmarks.data import images
 from benchmarks.models import gan
 from benchmarks.models.resnet import cifar_resnet
-from benchmarks.paper.workload import Reports, Schedule, Workload, placed
-from retroopt import DEFAULT_ARMS
-from retroopt._compare.arms import Wrap
+from benchmarks.paper.arms import Schedule
+from benchmarks.paper.workload import PICTURED_SEEDS, Reports, Workload, operations, placed
+from retroopt import DEFAULT_ARMS, Wrap
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.models import lenet
 from retroopt._studies.training import Recipe, batches, fit, predict, report_steps
@@ -107,8 +107,15 @@ def _train(
             yield {
                 "inception_score": inception_score(predict(data.judge, Split(drawn, fixed.labels)))
             }
-    if picture and seed == 0:
+    if picture and seed in PICTURED_SEEDS:
         save_image(drawn[:60], picture, nrow=CLASSES)
+
+
+def _operations(channels: int, width: int, samples: int) -> float:
+    """The discriminator makes three passes for each of the generator's."""
+    critic = operations(partial(gan.discriminator, channels, 1, width), (channels, 32, 32), samples)
+    generator = partial(gan.generator, gan.NOISE, channels, width)
+    return 3 * critic + operations(generator, (gan.NOISE,), samples)
 
 
 WORKLOADS = {
@@ -122,13 +129,13 @@ WORKLOADS = {
         classes=1,
         metric="inception_score",
         goal="max",
-        seeds=3,
         pictures=True,
+        operations=partial(_operations, shape[0], width, 100 * samples),
     )
-    for name, load, shape, suffix, width in (
-        ("fashion-mnist", images.fashion_mnist, (1, 28, 28), "", 64),
-        ("fashion-mnist", images.fashion_mnist, (1, 28, 28), "-narrow", 16),
-        ("cifar-10", partial(images.cifar, 10), (3, 32, 32), "", 64),
+    for name, load, shape, samples, suffix, width in (
+        ("fashion-mnist", images.fashion_mnist, (1, 28, 28), 55_000, "", 64),
+        ("fashion-mnist", images.fashion_mnist, (1, 28, 28), 55_000, "-narrow", 16),
+        ("cifar-10", partial(images.cifar, 10), (3, 32, 32), 45_834, "", 64),
     )
     for kind in ("dcgan", "lsgan", "acgan")
 }

@@ -1,116 +1,99 @@
 """Semi-supervised node classification (Table 5), as in torch-geometric's examples."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Data
-from torch_geometric.nn import GCN, ARMAConv
 
 from benchmarks.data import graphs
-from benchmarks.paper.workload import Reports, Schedule, Workload, at_best_validation
-from retroopt._compare.arms import Wrap
+from benchmarks.models.graph_networks import Arma, Gcn, Graph
+from benchmarks.paper.arms import Schedule
+from benchmarks.paper.workload import Reports, Workload, at_best_validation
+from retroopt import Wrap
+
+CLASSES = {"cora": 7, "citeseer": 6}
+GCN_SETTINGS = Schedule(100, period=2, kappa=4)
+ARMA_SETTINGS = Schedule(100, period=1, kappa=3)
+WITHOUT_A_PAST = ("paper, control", "paper, present")
 
 
-@dataclass(frozen=True)
-class _SparseFeatures:
-    """The part of a tensor's interface that ``ARMAConv`` uses on its input.
-
-    Almost all features are zero, and dropout on the dense matrix takes nine tenths of an epoch.
-    """
-
-    matrix: Tensor
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.matrix.dtype
-
-    def size(self, dim: int) -> int:
-        return self.matrix.size(dim)
-
-    def unsqueeze(self, dim: int) -> "_SparseFeatures":
-        return self
-
-    def __matmul__(self, stacks: Tensor) -> Tensor:
-        product = self.matrix @ stacks.transpose(0, 1).flatten(1)
-        return product.view(len(product), len(stacks), -1).transpose(0, 1)
+class Nodes(NamedTuple):
+    graph: Graph
+    labels: Tensor
+    parts: dict[str, Tensor]
+    """The indices of each part. "spare" has the labelled nodes that the usual split leaves out."""
 
     @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Tensor], types: Any, args: Any, kwargs: Any
-    ) -> Any:
-        if function is not F.dropout:
-            return NotImplemented
-        matrix = args[0].matrix.clone()
-        matrix.values().copy_(F.dropout(matrix.values(), **kwargs))
-        return cls(matrix)
+    def of(cls, data: Data) -> Self:
+        masks = {"train": data.train_mask, "validation": data.val_mask, "test": data.test_mask}
+        # Citeseer is padded with a few nodes that have neither features nor a label.
+        masks["spare"] = ~(data.train_mask | data.val_mask | data.test_mask) & data.x.any(1)
+        return cls(Graph.of(data), data.y, {k: mask.nonzero()[:, 0] for k, mask in masks.items()})
 
-
-class _Arma(nn.Module):
-    def __init__(self, features: int, classes: int) -> None:
-        super().__init__()
-        layer = partial(ARMAConv, num_stacks=3, num_layers=2, shared_weights=True, dropout=0.25)
-        self.first, self.second = layer(features, 16), layer(16, classes, act=None)
-
-    def forward(self, x: Tensor, edges: Tensor) -> Tensor:
-        hidden = self.first(F.dropout(x, training=self.training), edges).relu()
-        logits: Tensor = self.second(F.dropout(hidden, training=self.training), edges)
-        return logits
+    def to(self, device: str) -> Self:
+        graph = Graph(*(part.to(device) for part in self.graph))  # type: ignore[arg-type]
+        parts = {name: index.to(device) for name, index in self.parts.items()}
+        return type(self)(graph, self.labels.to(device), parts)
 
 
 def _train(
-    network: str,
-    graph: Data,
+    network: Callable[..., nn.Module],
+    nodes: Nodes,
     steps: int,
     seed: int,
     wrap: Wrap,
     device: str,
     label_smoothing: float = 0.0,
+    lr: float = 0.01,
+    weight_decay: float = 5e-4,
+    **sizes: float,
 ) -> Reports:
-    graph = graph.clone().to(device)
-    x, edges, classes = graph.x, graph.edge_index, int(graph.y.max()) + 1
-    if network == "gcn":
-        model, x = GCN(x.shape[1], 16, 2, classes, dropout=0.5, cached=True), x.to_sparse()
-    else:
-        model, x = _Arma(x.shape[1], classes), _SparseFeatures(x.to_sparse_csr())
-    opt = wrap(torch.optim.Adam(model.to(device).parameters(), 0.01, weight_decay=5e-4), model)
-    criterion = partial(F.cross_entropy, label_smoothing=label_smoothing)
+    graph, labels, parts = nodes.to(device)
+    train = parts.pop("train")
+    model = network(graph.features.rows.shape[1], int(labels.max()) + 1, **sizes).to(device)
+    adam = torch.optim.Adam(model.parameters(), lr, weight_decay=weight_decay, fused=True)
+    opt, criterion = wrap(adam, model), partial(F.cross_entropy, label_smoothing=label_smoothing)
 
     def epochs() -> Reports:
         for _ in range(steps):
             model.train()
-            target = graph.y[graph.train_mask]
-            opt.step(
-                lambda net: net(x, edges)[graph.train_mask], target=target, criterion=criterion
-            )
+            opt.step(lambda net: net(graph)[train], target=labels[train], criterion=criterion)
             with torch.no_grad():
-                right = 100.0 * (model.eval()(x, edges).argmax(1) == graph.y)
-            masks = {"validation_accuracy": graph.val_mask, "test_accuracy": graph.test_mask}
-            yield {name: round(right[mask].mean().item(), 2) for name, mask in masks.items()}
+                right = 100.0 * (model.eval()(graph).argmax(1) == labels)
+            yield {f"{k}_accuracy": round(right[i].mean().item(), 2) for k, i in parts.items()}
 
-    for step, report in enumerate(at_best_validation(epochs(), "accuracy", "max"), 1):
-        if step % 10 == 0 or step == steps:
-            yield report
+    *_, last = at_best_validation(epochs(), "accuracy", "max")
+    yield last
 
 
-WORKLOADS = {
-    f"{name}-{network}": Workload(
-        partial(graphs.planetoid, name),
-        graphs.generated,
-        lambda _, schedule=schedule: schedule,  # type: ignore[misc]
+def node_workload(
+    name: str, network: Callable[..., nn.Module], settings: Schedule, seeds: int, **more: Any
+) -> Workload:
+    return Workload(
+        lambda folder: Nodes.of(graphs.planetoid(name, folder)),
+        lambda: Nodes.of(graphs.generated()),
+        lambda _: settings,
         partial(_train, network),
-        classes,
+        CLASSES[name],
         "test_accuracy",
         "max",
-        seeds=20,
+        seeds,
+        **more,
     )
-    for name, classes in (("cora", 7), ("citeseer", 6))
-    for network, schedule in (
-        ("gcn", Schedule(100, period=2, kappa=4)),
-        ("arma", Schedule(100, period=1, kappa=3)),
-    )
+
+
+# Each first run has the seeds that power.seeds_for gives on its pilot.
+WORKLOADS = {
+    "cora-gcn": node_workload("cora", Gcn, GCN_SETTINGS, seeds=65, beside=WITHOUT_A_PAST),
+    # Added when that run came out undecided. Its size too was fixed before it ran.
+    "cora-gcn-again": node_workload(
+        "cora", Gcn, GCN_SETTINGS, seeds=200, first_seed=30_000, beside=("paper, present",)
+    ),
+    "cora-arma": node_workload("cora", Arma, ARMA_SETTINGS, seeds=22),
+    "citeseer-gcn": node_workload("citeseer", Gcn, GCN_SETTINGS, seeds=54, beside=WITHOUT_A_PAST),
+    "citeseer-arma": node_workload("citeseer", Arma, ARMA_SETTINGS, seeds=94),
 }

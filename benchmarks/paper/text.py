@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from benchmarks.data import text
 from benchmarks.models.dialogue_rnn import DialogueRNN
-from benchmarks.paper.workload import Reports, Schedule, Workload, at_best_validation
-from retroopt._compare.arms import Wrap
+from benchmarks.paper.arms import Schedule
+from benchmarks.paper.workload import Reports, Workload, at_best_validation
+from retroopt import Wrap
 from retroopt._studies.data import Splits
 from retroopt._studies.training import batches, predict, report_steps
 

@@ -1,41 +1,41 @@
-"""What a workload is, and the arms that every workload is run with."""
+"""What a workload is, and the helpers that the training functions share."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
-from retroopt import DEFAULT_ARMS, Arm, Comparison, RetroWrapper, compare
-from retroopt._compare.goals import Goal
+from benchmarks.paper.arms import Schedule, paper_arms, planned_arm
+from retroopt import Arm, Comparison, compare
 
+Goal = Literal["min", "max"]
 Reports = Iterator[dict[str, float]]
 Model = TypeVar("Model", bound=nn.Module)
-LABEL_SMOOTHING = 0.1
-PICTURED_ARMS = ("plain", "retrospective", "paper, sum")
-
-
-class Schedule(NamedTuple):
-    """The paper's settings for one data set."""
-
-    steps: int
-    period: int = 50
-    warmup_share: float = 0.0
-    kappa: float = 2.0
+NEW_SEEDS = 10_000
+"""The first seed of the runs that decide something. The pilots had seeds from 0."""
+PICTURED_SEEDS = (0, NEW_SEEDS)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One row of the paper's tables: a data set, a model and the paper's settings for them.
+    """One comparison: a data set, a model and the paper's settings for them.
 
     Attributes:
         train: ``train(data, steps, seed, wrap, **arguments)``.
         classes: Of the output. None for regression, where labels cannot be smoothed.
-        pictures: Whether ``train`` takes ``picture=``, a file to draw seed 0's model in.
-        arms: In place of the usual ones, given the number of steps.
+        pictures: Whether ``train`` takes ``picture=``, a file to draw the first seed's model in.
+        beside: The arms that run by default beside plain and the planned one.
+        arms: In place of the paper's arms, given the number of steps. None of them is planned.
+        tune: Values that every arm chooses among, on the validation data.
+        shares: A name for its data and ``train``. Workloads with the same one, or of that name,
+            share their saved runs, so that an identical run is made once.
+        operations: Counts the floating-point operations of one plain run at full length.
     """
 
     load: Callable[[Path], Any]
@@ -46,65 +46,81 @@ class Workload:
     metric: str = "test_error"
     goal: Goal = "min"
     seeds: int = 5
+    first_seed: int = NEW_SEEDS
     pictures: bool = False
+    beside: tuple[str, ...] = ()
     arms: Callable[[int], Mapping[str, Any]] | None = None
     grid: Mapping[str, Any] = field(default_factory=dict)
+    tune: Mapping[str, Any] = field(default_factory=dict)
+    shares: str | None = None
+    operations: Callable[[], float] | None = None
+
+    @property
+    def planned(self) -> str | None:
+        return None if self.arms else planned_arm(self.classes)
 
     def run(
         self,
         data: Any,
         steps: int | None,
         device: str,
-        out: Path,
-        only: Collection[str] = (),
+        pictures: Path | None,
+        only: Sequence[str],
+        seeds: range,
         **options: Any,
     ) -> Comparison:
         """``steps`` shortens the paper's schedule, and ``only`` picks the arms to run beside plain.
 
-        Pictures go into the folder ``out``.
+        Pictures go into the folder ``pictures``.
         """
         paper = self.schedule(data)
         steps = steps or paper.steps
-        arms = self.arms(steps) if self.arms else self._usual_arms(paper._replace(steps=steps))
-        if only and not self.arms:
-            # The target half of "paper, sum". Worth its time only where that arm gains.
-            control = partial(RetroWrapper, kappa=0.0, weight=paper.kappa + 1)
-            arms = {**arms, "paper, control": Arm(control)}
-        if unknown := set(only) - {"plain", *arms}:
-            raise ValueError(f"There is no arm {min(unknown)!r}. Choose from {list(arms)}.")
-        arms = {name: arm for name, arm in arms.items() if not only or name in ("plain", *only)}
-        if self.pictures:
-            out.mkdir(exist_ok=True)
+        arms = self._chosen_arms(paper._replace(steps=steps), only)
+        if self.pictures and pictures:
+            pictures.mkdir(exist_ok=True)
             arms = {
-                name: replace(arm, arguments={**arm.arguments, "picture": out / f"{name}.png"})
-                if name in PICTURED_ARMS
-                else arm
-                for name, arm in arms.items()
+                name: _drawing(arm, pictures / (re.sub(r"\W+", "-", name) + ".png"))
+                for name, arm in {"plain": Arm(), **arms}.items()
             }
-        train = partial(self.train, data, steps, device=device)
+        if self.tune:
+            options |= {"tune": self.tune, "validation": self.metric.replace("test", "validation")}
         result = compare(
-            train, metric=self.metric, goal=self.goal, arms=arms, grid=self.grid, **options
+            partial(self.train, data, steps, device=device),
+            metric=self.metric,
+            goal=self.goal,
+            seeds=seeds,
+            arms=arms,
+            planned=self.planned if self.planned in arms else None,
+            grid=self.grid,
+            **options,
         )
         lengths = {"steps": str(steps), "paper_steps": str(paper.steps), "device": device}
         return replace(result, environment=result.environment | lengths)
 
-    def _usual_arms(self, paper: Schedule) -> dict[str, Arm]:
-        warmup = round(paper.warmup_share * paper.steps)
-        settings: dict[str, Any] = {"kappa": paper.kappa, "period": paper.period, "warmup": warmup}
-        arms = {name: Arm(wrap) for name, wrap in DEFAULT_ARMS.items()}
-        # The paper does not say whether its norm sums over the classes, as Eq. 1 reads, or takes
-        # their mean, as nn.L1Loss does. Both readings get an arm, unless one is our default.
-        arms["paper, sum"] = Arm(partial(RetroWrapper, weight=1.0, **settings))
-        if self.classes is None:
-            return arms
-        if self.classes > 1 and (self.classes, *paper[1:]) != (10, *Schedule(0)[1:]):
-            arms["paper, mean"] = Arm(partial(RetroWrapper, weight=1 / self.classes, **settings))
-        return arms | {"label smoothing": Arm(arguments={"label_smoothing": LABEL_SMOOTHING})}
+    def _chosen_arms(self, paper: Schedule, only: Sequence[str]) -> dict[str, Any]:
+        known = self.arms(paper.steps) if self.arms else paper_arms(paper, self.classes)
+        if unknown := set(only) - {"plain", *known}:
+            raise ValueError(f"There is no arm {min(unknown)!r}. Choose from {list(known)}.")
+        names = only or ((self.planned, *self.beside) if self.planned else known)
+        return {name: arm for name, arm in known.items() if name in names}
+
+
+def _drawing(arm: Arm, picture: Path) -> Arm:
+    return replace(arm, arguments={**arm.arguments, "picture": picture})
 
 
 def placed(model: Model, device: str) -> Model:
     """On the device, in the layout in which convolutions and pooling run fastest."""
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+def operations(model: Callable[[], nn.Module], shape: Sequence[int], samples: int) -> float:
+    """Of training on so many inputs of this shape. A backward pass counts as two forward ones."""
+    with torch.device("meta"):
+        network = model().eval()
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            network(torch.empty(1, *shape))
+    return 3 * float(counter.get_total_flops()) * samples
 
 
 def report_count(steps: int) -> int:

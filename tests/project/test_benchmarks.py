@@ -1,13 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from benchmarks.data.graphs import generated as generated_graph
 from benchmarks.models.dialogue_rnn import DialogueRNN
 from benchmarks.paper import __main__ as paper
-from benchmarks.paper import graphs
+from benchmarks.paper.arms import Schedule, paper_arms
 from benchmarks.paper.generation import inception_score
 from benchmarks.paper.workload import at_best_validation
 from benchmarks.publish import __main__ as publish
@@ -21,10 +20,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 # One of each model and method, through the command. The others differ in their data or size.
 THROUGH_THE_COMMAND = [
-    *("fashion-mnist-lenet", "spoken-digits-lenet", "table-6", "ablation-optimizer"),
+    *("fashion-mnist-lenet", "spoken-digits-lenet", "lenet-screen", "ablation-optimizer"),
     *("cora-gcn", "citeseer-arma", "omniglot-protonet-conv4", "omniglot-baseline++-conv4"),
     *(f"fashion-mnist-{kind}-narrow" for kind in ("dcgan", "lsgan", "acgan")),
-    *("meld-dialogue-rnn", "emobank-mlp"),
+    *("meld-dialogue-rnn", "emobank-mlp", "lenet-without-momentum", "cora-variants"),
+    *("cora-gcn-tuned", "news-200-risks"),
 ]
 
 
@@ -35,11 +35,43 @@ def test_every_arm_of_a_quick_run_finishes(name, tmp_path):
     assert [run.error for run in result.runs if run.status != "finished"] == []
 
 
+def test_every_arm_that_can_be_named_finishes(tmp_path):
+    names = list(paper_arms(Schedule(2), 3))
+    paper.main(["cora-gcn", "--quick", "--out", str(tmp_path), "--arms", *names])
+    result = Comparison.load(tmp_path / "cora-gcn.json")
+    assert [(run.arm, run.status) for run in result.runs] == [
+        (n, "finished") for n in ("plain", *names)
+    ]
+    assert result.planned == "paper, mean"
+
+
+@pytest.mark.parametrize("name", ["fashion-mnist-lenet", "fashion-mnist-acgan-narrow"])
+def test_pictures_are_named_after_their_arms(name, tmp_path):
+    paper.main([name, "--quick", "--pictures", "--out", str(tmp_path)])
+    plain, term = sorted((file.name for file in (tmp_path / name).iterdir()), reverse=True)
+    assert (plain, term) in {("plain.png", "paper-mean.png"), ("plain.png", "paper-sum.png")}
+
+
+def test_workloads_make_an_identical_run_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ["fashion-mnist-lenet", "lenet-l2", "lenet-momentum-0.9"]
+    for name in names:
+        workload = paper.WORKLOADS[name]
+        monkeypatch.setitem(
+            paper.WORKLOADS, name, replace(workload, load=lambda _: workload.generate())
+        )
+    paper.main([*names, "--steps", "2", "--seeds", "1", "--jobs", "1", "--out", "out"])
+    first, l2, momentum = (Comparison.load(f"out/{name}.json").runs for name in names)
+    assert first[0] == l2[0]  # Even in its wall time.
+    assert len({run.end for run in first + l2 + momentum}) == 5
+
+
 def test_a_run_can_be_limited_to_some_arms(tmp_path):
     command = ["emobank-mlp", "--quick", "--out", str(tmp_path), "--arms"]
     paper.main([*command, "paper, control", "paper, sum"])
     result = Comparison.load(tmp_path / "emobank-mlp.json")
     assert [row.arm for row in result.rows] == ["plain", "paper, sum", "paper, control"]
+    assert result.row("paper, sum").settings["norm"] == "l1"  # Not regression's default.
     with pytest.raises(ValueError, match=r"no arm 'paper'\. Choose from .*'paper, sum'"):
         paper.main([*command, "paper"])
 
@@ -49,7 +81,8 @@ def test_each_other_workload_takes_a_step(name):
     workload = paper.WORKLOADS[name]
     data = workload.generate()
     assert workload.schedule(data).period >= 1
-    [report] = workload.train(data, 1, 0, DEFAULT_ARMS["control"], device="cpu")
+    arm = "plain" if name.startswith("lenet-baselines") else "control"
+    [report] = workload.train(data, 1, 0, DEFAULT_ARMS[arm], device="cpu")
     assert report[workload.metric] >= 0
 
 
@@ -100,15 +133,6 @@ def test_corruption_errors():
     ours, baseline = (dict.fromkeys(NAMES, e) | {"clean": c} for e, c in ((30, 20), (50, 10)))
     assert mean_corruption_error(ours, baseline, relative=False) == pytest.approx(60)
     assert mean_corruption_error(ours, baseline, relative=True) == pytest.approx(25)
-
-
-def test_arma_sees_sparse_features_as_it_would_dense_ones():
-    graph = generated_graph()
-    model, dense = graphs._Arma(3, 3).eval(), graph.x * (graph.x > 0.5)
-    sparse = graphs._SparseFeatures(dense.to_sparse_csr())
-    torch.testing.assert_close(model(sparse, graph.edge_index), model(dense, graph.edge_index))
-    ratios = F.dropout(sparse, 0.5).matrix.to_dense() / dense
-    assert set(ratios[dense > 0].tolist()) == {0, 2}
 
 
 def test_padding_does_not_reach_a_dialogue():
