@@ -2,18 +2,24 @@
 
 from torch import Tensor
 
+from retroopt._audit.intake import SOFT
 from retroopt._audit.record import UNSEEN
 
 _SAME_LABEL = (
     "An index must always mean the same sample, with the same label. Pass positions in the data "
     "set, not in the batch; retroopt.WithIndex(dataset) yields them. After relabelling, or for "
-    "another data set, start a new LabelAudit."
+    "another data set such as the validation set, start a new LabelAudit."
 )
 
 
 def admit(known: Tensor, index: Tensor, labels: Tensor, classes: int) -> None:
     """A refused batch leaves ``known`` as it was."""
-    if (label := _outside(labels, classes)) is not None:
+    if (label := _outside(labels, classes)) == SOFT:
+        raise ValueError(
+            "labels holds a number that is not whole. Soft labels and regression cannot be "
+            "audited. Pass the zeros and ones from before smoothing or mixing."
+        )
+    if label is not None:
         raise ValueError(
             f"labels holds {label}, but output has the classes 0 to {classes - 1}. To leave such "
             "samples out, build the audit with that ignore_index."

@@ -1,5 +1,6 @@
 """Watch a training run, and tell which labels look wrong."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -72,7 +73,7 @@ class LabelAudit:
 
         Args:
             output: Logits or log-probabilities of shape ``(N, classes)``, or one logit a sample.
-            labels: The class number of each row.
+            labels: The class number of each row. With one logit, they may be floats.
             index: The position of each row in the data set.
 
         A refused batch is left out and the rest of the record is kept. To keep this call cheap and
@@ -127,6 +128,11 @@ class LabelAudit:
     def __getstate__(self) -> dict[str, Any]:
         self._catch_up()  # A device's events cannot be copied.
         return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # torch.multiprocessing hands every process the same memory, and each must have its own.
+        with torch.inference_mode(False):
+            vars(self).update(copy.deepcopy(state))
 
     def _check_classes(self, classes: int, source: str, before: int) -> None:
         if self.class_names is not None and classes != len(self.class_names):

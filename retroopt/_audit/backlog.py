@@ -6,10 +6,12 @@ together. A device then sends the summary without stopping, and a later call pic
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
 
 from retroopt._audit.intake import Batch
 from retroopt._audit.visits import Visits, holds_probabilities, summarised
@@ -64,7 +66,10 @@ class Backlog:
         if not self._waiting:
             return
         sizes = [batch.output.shape[0] for batch in self._waiting]
-        joined = Batch(*map(torch.cat, zip(*self._waiting, strict=True)))
+        kind = self._waiting[0].output.device.type
+        # Under autocast, cat refuses the half-precision type that is not autocast's own.
+        with torch.autocast(kind, enabled=False) if is_autocast_available(kind) else nullcontext():
+            joined = Batch(*map(torch.cat, zip(*self._waiting, strict=True)))
         numbers = [*summarised(joined), holds_probabilities(joined.output)]
         (*columns, probabilities), arrival = to_host(numbers, joined.output.device)
         self._sent.append(Parcel(Visits(*columns), probabilities, sizes, arrival))

@@ -2,10 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from retroopt import _checks
+
+SOFT = 1 << 62
+"""Stands for a label that is no whole number, until the host refuses it."""
 
 
 class Batch(NamedTuple):
@@ -32,12 +36,13 @@ def check_form(batch: Batch) -> None:
             f"{tuple(logits.shape)}. For tokens or pixels, flatten them and give each an index."
         )
     rows = logits.shape[0]
-    if rows and (labels.is_floating_point() or (labels.ndim == 2 and labels.shape[1] > 1)):
+    one_logit = logits.shape[1:] in ((), (1,))  # Its loss takes the labels as floats.
+    if rows and (labels.ndim == 2 or (labels.is_floating_point() and not one_logit)):
         raise TypeError(
             f"labels must be one class number for each sample, got {labels.dtype} of shape "
             f"{tuple(labels.shape)}. Soft, mixed and multiple labels cannot be audited. Pass the "
-            "labels from before smoothing, labels.long() for zeros and ones, or labels.argmax(1) "
-            "for one-hot rows, and leave out batches that mixup or CutMix has mixed."
+            "integer labels from before smoothing, or labels.argmax(1) for one-hot rows, and leave "
+            "out batches that mixup or CutMix has mixed."
         )
     if rows and not _checks.holds_integers(index):
         raise TypeError(
@@ -55,10 +60,20 @@ def class_count(output: Tensor) -> int:
     return 2 if output.ndim == 1 else max(2, output.shape[1])
 
 
+def class_numbers(labels: Tensor) -> Tensor:
+    whole = labels.long()
+    return whole.where(whole == labels, SOFT) if labels.is_floating_point() else whole
+
+
 def _copy(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.clone()
+    own = value.clone() if isinstance(value, Tensor) else _as_tensor(name, value)
+    return own.squeeze(1) if own.ndim == 2 else own
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
     try:
+        if hasattr(value, "__array__"):  # torch reads no reversed array, and a Series by its keys.
+            value = np.asarray(value).copy()
         return torch.tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(

@@ -1,7 +1,8 @@
 """Under DDP each rank records its own visits, and the records are joined only when asked for."""
 
+import copy
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,9 @@ from retroopt._audit.record import UNSEEN, Record
 
 T = TypeVar("T")
 _RIGHT, _WRONG, _EPOCHS_IN_A_BYTE = 1, 2, 4
+_SAVE_THE_STATE = (
+    "To save an audit, call state_dict() on every rank: a pickle holds one rank's part."
+)
 
 
 class Ranks:
@@ -19,8 +23,13 @@ class Ranks:
         self._group = group
         self._outcomes: dict[int, Tensor] = {}
         """Two bits for each sample and epoch. No rank alone can tell when one was forgotten."""
-        self.divided = False
-        """Whether this process holds only a part of the record."""
+        self._part: tuple[int, int] | None = None
+        """The rank and the number of ranks, while this is only their part of the record."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
+        twin = copy.copy(self)  # A process group cannot be copied.
+        twin._outcomes = copy.deepcopy(self._outcomes, memo)
+        return twin
 
     @property
     def count(self) -> int:
@@ -29,9 +38,9 @@ class Ranks:
 
     def must_start_afresh(self) -> bool:
         """Every rank has the whole record after a join or a load, and only one may keep it."""
-        if self.divided or self.count == 1:
+        if self._part or self.count == 1:
             return False
-        self.divided = True
+        self._part = dist.get_rank(self._group), self.count
         return dist.get_rank(self._group) > 0
 
     def note_outcomes(self, at: Tensor, right: Tensor, row: Tensor, samples: int) -> None:
@@ -48,12 +57,15 @@ class Ranks:
     def join(self, record: Record) -> None:
         """Give every rank the whole record."""
         if self.count == 1:
-            if self.divided:
+            if self._part:
                 raise RuntimeError(
                     "This process holds only its own part of the audit, and the process group is "
-                    "gone. Call compute() or state_dict() on every rank before it is destroyed."
+                    "gone. Call compute() or state_dict() on every rank before it is destroyed. "
+                    + _SAVE_THE_STATE
                 )
             return
+        if set(self.gather(self._part)) != {(rank, self.count) for rank in range(self.count)}:
+            raise RuntimeError(f"The ranks' parts do not make up one audit. {_SAVE_THE_STATE}")
         if len(set(sizes := self.gather(len(record.labels)))) > 1:
             raise ValueError(
                 f"The ranks built their audits for {sizes} samples. Give each the length of the "
@@ -72,7 +84,7 @@ class Ranks:
         self.forget()
 
     def forget(self) -> None:
-        self._outcomes, self.divided = {}, False
+        self._outcomes, self._part = {}, None
 
     def gather(self, own: T) -> list[T]:
         parts = [own] * self.count

@@ -76,7 +76,7 @@ def write_page(
     if found.confusions:
         sections.append(element("h2", "Classes most often confused"))
         sections[-1] += as_html(_confusion_columns(found, 15))
-    write_text(path, page(title, sections, f"retroopt {__version__}"))
+    write_text(path, _encodable(page(title, sections, f"retroopt {__version__}")))
 
 
 def _card(found: Findings, index: int, sample: Any) -> str:
@@ -138,4 +138,9 @@ def _notes(found: Findings) -> list[str]:
 def _name(found: Findings, number: int) -> str:
     if number < 0:
         return ""
-    return found.class_names[number] if found.class_names else str(number)
+    return _encodable(found.class_names[number]) if found.class_names else str(number)
+
+
+def _encodable(text: str) -> str:
+    """Folders' names and texts that were cut within an emoji can hold lone surrogates."""
+    return text.encode(errors="backslashreplace").decode()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from retroopt._audit.intake import Batch
+from retroopt._audit.intake import Batch, class_numbers
 
 RIVALS = 2
 _REGISTER = 16
@@ -42,7 +42,7 @@ def summarised(batch: Batch) -> Visits:
     logits = batch.output.float().reshape(batch.output.shape[0], -1)
     if logits.shape[1] == 1:
         logits = F.pad(logits, (1, 0))
-    labels = batch.labels.to(logits.device, torch.long, non_blocking=batch.labels.is_cpu)
+    labels = class_numbers(batch.labels).to(logits.device, non_blocking=batch.labels.is_cpu)
     # A bad label is refused on the host. Here it must not trip an assertion on the device.
     taken = labels.clamp(0, logits.shape[1] - 1)[:, None]
     rest, best = _log_softmax(logits), []

@@ -1,6 +1,7 @@
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from retroopt import LabelAudit
 from retroopt._audit import backlog
 from retroopt._audit.intake import Batch
 from retroopt._audit.visits import holds_probabilities, summarised
-from tests.audit.runs import SAMPLES, WRONG, assert_same_state, batches, fed
+from tests.audit.runs import LABELS, SAMPLES, TRUE, WRONG, assert_same_state, batches, fed
 
 OUTPUT, Y, INDEX = batches()[0]
 
@@ -96,6 +97,59 @@ def test_one_logit_is_two_classes(shape):
     assert_same_state(fed((logit.view(shape), *rest) for logit, *rest in one), fed(two))
 
 
+LOGIT, BINARY = 8.0 * (TRUE < 2) - 4, LABELS < 2
+ALL = torch.arange(SAMPLES)
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_one_logit_with_the_float_labels_that_its_loss_takes(shape):
+    logit, labels = LOGIT.view(shape), BINARY.float().view(shape)
+    audit = fed([(logit, labels, ALL), (logit, torch.full_like(labels, -100), ALL)])
+    for soft in (0.9 * labels, labels / 0):
+        with pytest.raises(ValueError, match="not whole"):
+            audit.update(logit, soft, ALL)
+    assert_same_state(audit, fed([(LOGIT, BINARY, ALL)]))
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_sigmoid_in_place_of_one_logit_is_refused(epochs):
+    audit = fed([(LOGIT.sigmoid(), BINARY, ALL)] * epochs, LabelAudit(SAMPLES + 1))
+    with pytest.raises(ValueError, match="before the sigmoid"):
+        audit.compute()
+
+
+def test_a_new_models_logits_are_not_taken_for_a_sigmoid():
+    audit = fed([(0.3 + 0.2 * torch.rand(SAMPLES), BINARY, ALL)] * 2)
+    with pytest.warns(UserWarning, match="too short"):
+        audit.compute()
+    result = fed([(LOGIT, BINARY, ALL)] * 3, audit).compute()
+    assert torch.equal(result.suggested, (TRUE < 2).long())
+
+
+class Keyed:
+    """Like a slice of a pandas Series, whose keys are not its positions."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values.numpy()
+
+
+@pytest.mark.parametrize(
+    "form", [lambda t: t[:, None], lambda t: np.flip(t.flip(0).numpy()), Keyed]
+)
+def test_columns_reversed_arrays_and_series(form):
+    assert_same_state(fed((o, form(y), form(i)) for o, y, i in batches()), fed(batches()))
+
+
+def test_autocast_to_another_half_precision_than_the_outputs():
+    run = [(output.half(), *rest) for output, *rest in batches()]
+    with torch.autocast("cpu", torch.bfloat16):
+        audit = fed(run)
+    assert_same_state(audit, fed(run))
+
+
 def test_ignored_rows_and_overflows_are_left_out():
     audit = fed(batches())
     audit.update(OUTPUT[:2], [-100, -100], [0, -1])
@@ -135,6 +189,7 @@ def test_inside_a_compiled_step():
 def test_the_work_on_a_device_reads_no_value():
     batch = Batch(OUTPUT.to("meta"), Y.to("meta"), INDEX)  # Reading from this device raises.
     assert summarised(batch).loss.is_meta
+    assert summarised(batch._replace(labels=batch.labels.float())).loss.is_meta
     assert holds_probabilities(batch.output).is_meta
 
 

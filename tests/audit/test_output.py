@@ -54,6 +54,13 @@ def test_the_page_shows_the_top_texts_as_text(result, tmp_path):
     assert not re.search("<script|<b>|<i>|http", html)
 
 
+def test_text_that_utf_8_cannot_hold_is_escaped(tmp_path):
+    result = fed(batches(), class_names=["caf\udce9", *"bcde"]).compute()
+    result.to_csv(tmp_path / "audit.csv")
+    assert rb"caf\udce9" in (tmp_path / "audit.csv").read_bytes()
+    assert r"cut \ud83d" in page(result, tmp_path, lambda _: "cut \ud83d")
+
+
 def test_a_page_without_samples_has_their_table(result, tmp_path):
     assert f"<td>{int(result.score.argmax())}</td>" in page(result, tmp_path)
 

@@ -1,5 +1,7 @@
 """Two gloo processes on loopback, against one process that sees every batch."""
 
+import copy
+import pickle
 from datetime import timedelta
 from unittest import mock
 
@@ -15,7 +17,7 @@ from tests.audit.test_state import loaded
 WEAK = batches(epochs=6, strength=2.0)  # So that samples are forgotten.
 
 
-def on_a_rank(rank, folder):
+def on_a_rank(rank, folder, from_the_parent):
     def own(run):
         return [[tensor[rank::2] for tensor in batch] for batch in run]
 
@@ -28,6 +30,15 @@ def on_a_rank(rank, folder):
         audit = fed(own(batches(size=4)))
     assert torch.equal(audit.compute().flagged, WRONG)
     assert audit.compute().visits.unique().tolist() == [4]
+
+    fed(own(batches()), from_the_parent)
+    dist.barrier()
+    assert from_the_parent.compute().visits.unique().tolist() == [4]
+
+    of_rank_0 = [pickle.dumps(fed(own(batches())))]
+    dist.broadcast_object_list(of_rank_0)
+    with pytest.raises(RuntimeError, match="a pickle holds one rank's part"):
+        pickle.loads(of_rank_0[0]).compute()
 
     audit = fed(own(WEAK[:15]))
     resumed = loaded(audit.state_dict())
@@ -42,7 +53,7 @@ def on_a_rank(rank, folder):
     assert torch.equal(fed(batches() if rank else []).compute().flagged, WRONG)
     groups = [dist.new_group([number]) for number in range(2)]
     apart = fed(batches(epochs=2 + rank), process_group=groups[rank])
-    assert apart.compute().visits.unique().tolist() == [2 + rank]
+    assert copy.deepcopy(apart).compute().visits.unique().tolist() == [2 + rank]
 
     with pytest.raises(ValueError, match="Sample 200 came with label 0 and with 1"):
         fed([(torch.zeros(1, 5), [rank], [200])]).compute()
@@ -58,7 +69,7 @@ def on_a_rank(rank, folder):
 
 
 def test_on_two_ranks(tmp_path):
-    torch.multiprocessing.spawn(on_a_rank, (tmp_path,), nprocs=2)
+    torch.multiprocessing.spawn(on_a_rank, (tmp_path, LabelAudit(SAMPLES)), nprocs=2)
     first, second = (loaded(torch.load(tmp_path / f"{rank}.pt")) for rank in range(2))
     assert_same_state(first, second)
     assert fed(WEAK[:6], first).compute().visits.unique().tolist() == [7]

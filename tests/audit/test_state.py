@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,18 @@ def test_a_state_and_a_copy_share_nothing_with_the_audit():
     fed(batches()[10:], audit)
     assert_same_state(loaded(state), fed(batches()[:10]))
     assert_same_state(twin, fed(batches()[:10]))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))]
+)
+def test_a_copy_made_during_validation_goes_on_by_itself(duplicate):
+    run = batches(size=11)
+    audit = fed(run[:45])
+    with torch.inference_mode():
+        twin = duplicate(audit)
+    assert_same_state(fed(run[45:], twin), fed(run))
+    assert_same_state(audit, fed(run[:45]))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
