@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from retroopt import _checks
-
-_SEARCH_ELEMENTS = 1 << 22
+from retroopt._graph.edges import nearest_pairs
+from retroopt._graph.forms import Laplacian, form_of
 
 
 def similarity_graph(
@@ -29,20 +29,33 @@ def similarity_graph(
     return (-distances).exp() * (edges | edges.T)
 
 
-def graph_laplacian(weights: Tensor) -> Tensor:
-    """``L = D - W``. For one-hot labels ``Y``, ``trace(Y' L Y)`` is the summed smoothness loss.
+def graph_laplacian(weights: Tensor, laplacian: Laplacian = "combinatorial") -> Tensor:
+    """``D - W``, or for ``"random-walk"`` ``I - W / D``, where ``D`` holds each row's sum.
+
+    For one-hot labels ``Y``, ``trace(Y' L Y)`` of the first is the summed combinatorial loss. With
+    the second, ``(L Y)[i, y_i]`` is the ``cut`` of sample ``i``. A sample with no weight has a row
+    of zeros in both.
 
     Example:
-        >>> graph_laplacian(torch.tensor([[0.0, 2.0], [2.0, 0.0]]))
+        >>> weights = torch.tensor([[0.0, 2.0], [2.0, 0.0]])
+        >>> graph_laplacian(weights)
         tensor([[ 2., -2.],
                 [-2.,  2.]])
+        >>> graph_laplacian(weights, laplacian="random-walk")
+        tensor([[ 1., -1.],
+                [-1.,  1.]])
     """
+    form_of(laplacian)
     if _checks.float_tensor("weights", weights).ndim != 2 or weights.shape != weights.T.shape:
         raise ValueError(
             f"weights must be square, got shape {tuple(weights.shape)}. Pass the result of "
             "similarity_graph()."
         )
-    return weights.sum(1).diag() - weights
+    degrees = weights.sum(1)
+    matrix = degrees.diag() - weights
+    if laplacian == "combinatorial":
+        return matrix
+    return matrix / degrees.masked_fill(degrees == 0, 1)[:, None]
 
 
 def as_points(embeddings: Tensor, normalize: bool) -> tuple[Tensor, Tensor | None]:
@@ -53,25 +66,12 @@ def as_points(embeddings: Tensor, normalize: bool) -> tuple[Tensor, Tensor | Non
             "Use embeddings.reshape(len(embeddings), -1)."
         )
     points = embeddings.to(_checks.working_dtype(embeddings))
-    if not normalize:
+    if not switch("normalize", normalize):
         return points, None
     lengths = torch.linalg.vector_norm(points, dim=1, keepdim=True).clamp(min=1e-12)
     return points / lengths, lengths
 
 
-@torch.no_grad()
-def nearest_pairs(points: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
-    """The pairs ``i < j`` in which either is among the other's nearest."""
-    count = len(points)
-    rows = torch.arange(count, device=points.device)
-    if count < 2:
-        return rows[:0], rows[:0]
-    # Distances from a matrix product cancel badly, and single precision would misrank them.
-    points = points.double() - points.double().mean(0)
-    nearest = []
-    for block in rows.split(max(1, _SEARCH_ELEMENTS // count)):
-        distances = torch.cdist(points[block], points).scatter_(1, block[:, None], torch.inf)
-        nearest.append(distances.topk(min(neighbors, count - 1), largest=False).indices)
-    own, other = rows[:, None], torch.cat(nearest)
-    pairs = (own.minimum(other) * count + own.maximum(other)).unique()
-    return pairs // count, pairs % count
+def switch(name: str, value: bool) -> bool:
+    """A string such as ``"False"``, from a command line, would count as true."""
+    return bool(_checks.one_of(name, value, (True, False)))

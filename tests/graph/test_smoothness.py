@@ -17,7 +17,7 @@ from retroopt import (
     graph_smoothness_loss,
     similarity_graph,
 )
-from retroopt._graph import pair_sums
+from retroopt._graph import batch_graph
 from tests.helpers import assert_same, make_batches, make_model, reference, sgd, total_loss, wrap
 
 options = st.fixed_dictionaries(
@@ -27,7 +27,7 @@ options = st.fixed_dictionaries(
         "neighbors": st.none() | st.integers(1, 5),
     }
 )
-tiles = st.sampled_from([3, 8, 1000]).map(lambda n: mock.patch.object(pair_sums, "CPU_TILE", n))
+tiles = st.sampled_from([3, 8, 1000]).map(lambda n: mock.patch.object(batch_graph, "CPU_TILE", n))
 
 
 @st.composite
@@ -102,7 +102,7 @@ def test_gradcheck(batch, options, tile):
 @pytest.mark.parametrize("tile", [16, 1000])
 @pytest.mark.parametrize("case", ["offset", "far clusters", "near duplicates", "duplicates"])
 def test_single_precision_agrees_with_double(case, tile, monkeypatch):
-    monkeypatch.setattr(pair_sums, "CPU_TILE", tile)
+    monkeypatch.setattr(batch_graph, "CPU_TILE", tile)
     half, labels = torch.randn(30, 8), torch.randint(5, (60,))
     points = {
         "offset": torch.cat([half, -half]) + 100,
@@ -157,6 +157,9 @@ def test_higher_derivatives_are_refused():
         ({"labels": torch.zeros(4)}, "labels must be a tensor of integers"),
         ({"labels": torch.zeros(4, 1).long()}, r"labels has shape \(4, 1\)"),
         *(({"alpha": alpha}, "alpha must be") for alpha in (0, -1, torch.nan, "1")),
+        ({"normalize": "False"}, "normalize must be one of True, False"),
+        ({"across_ranks": "False"}, "across_ranks must be one of True, False"),
+        ({"laplacian": "normalized"}, "laplacian must be one of 'combinatorial', 'random-walk'"),
         ({"neighbors": 0}, "neighbors must be"),
         ({"reduction": "none"}, "reduction must be"),
     ],
@@ -165,6 +168,27 @@ def test_bad_input(change, message):
     arguments = {"embeddings": torch.zeros(4, 2), "labels": torch.arange(4)} | change
     with pytest.raises((TypeError, ValueError), match=message):
         graph_smoothness_loss(**arguments)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(GraphSmoothnessLoss, normalize="False"),
+        partial(GraphSmoothnessLoss, across_ranks="False"),
+        partial(GraphSmoothnessLoss, laplacian="random_walk"),
+        partial(similarity_graph, torch.eye(2), normalize="False"),
+        partial(graph_laplacian, torch.eye(2), laplacian="random_walk"),
+    ],
+)
+def test_the_module_and_the_graph_check_their_options_too(build):
+    with pytest.raises(ValueError, match="must be one of"):
+        build()
+
+
+def test_a_module_pickled_without_a_laplacian_is_combinatorial():
+    criterion, points, labels = GraphSmoothnessLoss(), torch.randn(6, 2), torch.arange(6) % 2
+    del criterion.laplacian
+    torch.testing.assert_close(criterion(points, labels), graph_smoothness_loss(points, labels))
 
 
 def test_with_distillation_on_the_embeddings():

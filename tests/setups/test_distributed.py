@@ -183,12 +183,13 @@ def what_cannot_work_is_refused(folder):
         h.wrap("retro", sharded(h.make_model()), compile=True)
 
 
-def smoothness_takes_pairs_across_ranks(neighbors, folder):
+def smoothness_takes_pairs_across_ranks(laplacian, neighbors, folder):
     model, twin, (_, x, y) = DistributedDataParallel(h.make_model()), h.make_model(), BATCHES[0]
     own_x, own_y = (tensor.split([3, 5])[dist.get_rank()] for tensor in (x, y))
-    loss = partial(graph_smoothness_loss, neighbors=neighbors, alpha=2)
+    loss = partial(graph_smoothness_loss, laplacian=laplacian, neighbors=neighbors, alpha=2)
     losses = loss(model(own_x), own_y, across_ranks=True), loss(twin(x), y)
     torch.testing.assert_close(*losses)
+    assert losses[0] > 0
     sum(losses).backward()
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
 
@@ -210,7 +211,11 @@ CASES = {
         *((resumes, k, s) for k in h.KINDS for s in ("ddp", "fsdp2")),
         *((uneven_batches_give_every_rank_the_same_memory, k) for k in h.KINDS if "memory" in k),
         *((ddp_keeps_syncing_buffers, through) for through in ("net", "wrapper")),
-        *((smoothness_takes_pairs_across_ranks, neighbors) for neighbors in (None, 2)),
+        *(
+            (smoothness_takes_pairs_across_ranks, laplacian, neighbors)
+            for laplacian in ("combinatorial", "random-walk")
+            for neighbors in (None, 2)
+        ),
         *((the_past_weights_are_lent_and_copied, scheme) for scheme in PARALLEL),
         (the_snapshot_is_sharded,),
         (what_cannot_work_is_refused,),
