@@ -136,15 +136,25 @@ def _smoothness(results: dict[str, Any]) -> str:
     def speedup(ratio: list[float] | None) -> str:
         return with_interval(ratio[0], ratio[1:], ".2f") if ratio else "-"
 
+    rows: dict[str, Any] = {}
+    for shape, result in results.items():
+        forms = {"": result} if "seconds" in result else result  # A file may hold one form only.
+        rows |= {f"{shape} {form}".strip(): own for form, own in forms.items()}
+    known = {
+        "cdist": "speed-up over `cdist`",
+        "contrastive": "over `ContrastiveLoss`",
+        "supcon": "over `SupConLoss`",
+    }
+    others = {key: title for key, title in known.items() if any(key in r for r in rows.values())}
     return table(
-        ["rows x dimensions", "time", "speed-up over `cdist`", "over `ContrastiveLoss`", "peak"],
+        ["rows x dimensions", "time", *others.values(), "peak"],
         (
             [
-                shape,
+                name,
                 f"{1000 * result['seconds']:,.1f} ms",
-                *(speedup(result.get(other)) for other in ("cdist", "contrastive")),
+                *(speedup(result.get(other)) for other in others),
                 _megabytes(result["peak_bytes"]),
             ]
-            for shape, result in results.items()
+            for name, result in rows.items()
         ),
     )

@@ -1,1 +1,1 @@
-"""The experiments of Bontonou et al. (2019), with two metric-learning losses as peers."""
+"""The experiments of Bontonou et al. (2019), and retrieval, beside metric-learning losses."""

@@ -13,7 +13,14 @@ import torch
 from benchmarks import options as shared
 from benchmarks.data import images
 from benchmarks.smoothness import corruptions
-from benchmarks.smoothness.training import BASELINE, BATCH_SIZE, Experiment, unwrapped
+from benchmarks.smoothness.losses import (
+    COMBINATORIAL,
+    CONTRASTIVE,
+    CROSS_ENTROPY,
+    DEFAULT_ALPHA,
+    RANDOM_WALK,
+)
+from benchmarks.smoothness.training import BATCH_SIZE, TUNING_SEED, Experiment, unwrapped
 from retroopt import Arm, Comparison, compare
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.training import predict
@@ -24,22 +31,21 @@ DATA: dict[str, Callable[[Path], Splits]] = {
     "cifar-100": partial(images.cifar, 100),
     "svhn": images.svhn,
 }
+_SIX_RATES = [0.001, 0.003, 0.006, 0.01, 0.02, 0.03]
 TUNE: dict[str, dict[str, list[float]]] = {
-    BASELINE: {"lr": [0.001, 0.003, 0.006, 0.01, 0.02, 0.03]},
-    "smoothness": {"lr": [0.001, 0.003, 0.01], "shape": [1.0, 2.0]},
-    "supervised contrastive": {"lr": [0.003, 0.01, 0.03], "shape": [0.1, 0.3]},
+    CROSS_ENTROPY: {"lr": _SIX_RATES},
+    COMBINATORIAL: {"lr": [0.001, 0.003, 0.01], "shape": [1.0, 2.0]},
+    RANDOM_WALK: {"lr": _SIX_RATES, "shape": [DEFAULT_ALPHA]},
+    CONTRASTIVE: {"lr": [0.003, 0.01, 0.03], "shape": [0.1, 0.3]},
     "triplet": {"lr": [0.003, 0.01, 0.03], "shape": [0.05, 0.2]},
 }
 SIZES = (2, 4, 10, 256)
-TUNING_SEED = 100  # Not one of those that are reported.
+EPOCHS = 6
+PARTS = ("robustness", "sizes")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.smoothness", description=__doc__)
-    parser.add_argument("--data", choices=DATA, default="fashion-mnist")
-    parser.add_argument("--epochs", type=int, default=6)
-    shared.add_run_options(parser)
-    options = parser.parse_args(arguments)
+    options = _parse(arguments)
     data = (
         images.generated((1, 28, 28), samples=60)
         if options.quick
@@ -47,12 +53,15 @@ def main(arguments: list[str] | None = None) -> None:
     )
     steps = 3 if options.quick else options.epochs * len(data.train.labels) // BATCH_SIZE
     experiment = Experiment(data, steps, options.device, corrupted={})
-    stem = shared.results_folder(options) / f"smoothness-{options.data}"
+    usual = (options.data, options.epochs) == ("fashion-mnist", EPOCHS)
+    length = "" if usual else f"-{options.epochs}-epochs"
+    stem = shared.results_folder(options) / f"smoothness-{options.data}{length}"
 
     def run(
         part: str, train: Experiment, arms: dict[str, Arm], usual_seeds: int = 5, **more: Any
     ) -> Comparison:
-        more = shared.compare_options(options, usual_seeds, f"{stem.name}-{steps}-{part}") | more
+        saved = f"{stem.name}-{steps}-{part}" + "-corrupted" * bool(train.corrupted)
+        more = shared.compare_options(options, usual_seeds, saved) | more
         result = compare(
             train, metric="test_error", goal="min", arms=arms, baseline=next(iter(arms)), **more
         )
@@ -60,19 +69,41 @@ def main(arguments: list[str] | None = None) -> None:
         print(result)
         return result
 
-    arms = {loss: Arm(unwrapped, {"loss": loss}, tune) for loss, tune in TUNE.items()}
+    chosen = [loss for loss in TUNE if loss in (CROSS_ENTROPY, COMBINATORIAL, *options.losses)]
+    arms = {loss: Arm(unwrapped, {"loss": loss}, TUNE[loss]) for loss in chosen}
     tuning = run("tuning", experiment, arms, validation="validation_error", seeds=[TUNING_SEED])
     best = {row.arm: {"loss": row.arm, **row.tuned} for row in tuning.rows}
-    robust = replace(experiment, corrupted=_corrupted(data.test, options))
-    run("losses", robust, {loss: Arm(unwrapped, settings) for loss, settings in best.items()})
-    sized = {f"size {n}": Arm(unwrapped, best["smoothness"] | {"size": n}) for n in SIZES}
+    corrupted = _corrupted(data.test, options) if "robustness" in options.parts else {}
+    tuned = {loss: Arm(unwrapped, settings) for loss, settings in best.items()}
+    run("losses", replace(experiment, corrupted=corrupted), tuned)
+    if "sizes" not in options.parts:
+        return
+    sized = {f"size {n}": Arm(unwrapped, best[COMBINATORIAL] | {"size": n}) for n in SIZES}
     run("sizes", experiment, sized, usual_seeds=3)
 
     torch.manual_seed(0)
     shown = data.test.take(slice(2000))
-    plane = predict(experiment.trained(0, unwrapped, **best["smoothness"], size=2), shown)
+    plane = predict(experiment.trained(0, unwrapped, **best[COMBINATORIAL], size=2), shown)
     picture = {"points": plane.double().round(decimals=3).tolist(), "labels": shown.labels.tolist()}
     Path(f"{stem}-plane.json").write_text(json.dumps(picture) + "\n")
+
+
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.smoothness", description=__doc__)
+    parser.add_argument("--data", choices=DATA, default="fashion-mnist")
+    parser.add_argument("--epochs", type=int, default=EPOCHS, help="each length has its own files")
+    parser.add_argument(
+        "--losses",
+        nargs="*",
+        choices=TUNE,
+        default=TUNE,
+        help=f"beside {CROSS_ENTROPY} and {COMBINATORIAL} (default: all)",
+    )
+    parser.add_argument(
+        "--parts", nargs="*", choices=PARTS, default=PARTS, help="beside the error (default: all)"
+    )
+    shared.add_run_options(parser)
+    return parser.parse_args(arguments)
 
 
 def _corrupted(test: Split, options: argparse.Namespace) -> dict[str, Split]:

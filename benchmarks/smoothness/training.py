@@ -1,33 +1,27 @@
 """Train one network with one of the losses, and measure it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
-from pytorch_metric_learning import losses
 from torch import Tensor, nn
 
 from benchmarks.data.images import shift_and_flip
 from benchmarks.models.resnet import cifar_resnet
-from retroopt import EmbeddingClassifier, GraphSmoothnessLoss
-from retroopt._compare.arms import Wrap
-from retroopt._graph.classifier import Kind
+from benchmarks.smoothness.losses import CROSS_ENTROPY, LOSSES
+from benchmarks.smoothness.scores import spread
+from retroopt import EmbeddingClassifier, Wrap
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.models import lenet
 from retroopt._studies.training import batches, percent_wrong, predict
 
-BASELINE = "cross-entropy"
 BATCH_SIZE = 100
 SVC_SAMPLES = 10_000  # Its cost grows with the square of this.
+TUNING_SEED = 100  # Not one of those that are reported.
 
-LOSSES: dict[str, Callable[[float], nn.Module]] = {
-    BASELINE: lambda _: nn.CrossEntropyLoss(),
-    "smoothness": lambda alpha: GraphSmoothnessLoss(alpha=alpha),
-    "supervised contrastive": lambda temperature: losses.SupConLoss(temperature),
-    "triplet": lambda margin: losses.TripletMarginLoss(margin),
-}
 Classify = Callable[[Tensor], Tensor]
 
 
@@ -42,10 +36,11 @@ class Experiment:
     def __call__(self, seed: int, wrap: Wrap, **settings: Any) -> dict[str, float]:
         model = self.trained(seed, wrap, **settings)
         _, validation, test = self.data
-        classifiers = self._classifiers(model, argmax=settings["loss"] == BASELINE)
+        classifiers = self._classifiers(model, argmax=settings["loss"] == CROSS_ENTROPY)
         main = "argmax" if "argmax" in classifiers else "10-nn"
         metrics = {"validation_error": _error(classifiers[main], model, validation)}
         metrics |= {f"{kind}/test": _error(c, model, test) for kind, c in classifiers.items()}
+        metrics["spread"] = spread(Split(predict(model, test), test.labels))
         for name, split in self.corrupted.items():
             outputs = predict(model, split)
             for kind in ["argmax"] if "argmax" in classifiers else ["1-nn", "10-nn"]:
@@ -57,31 +52,43 @@ class Experiment:
     ) -> nn.Module:
         """``shape`` is the loss's own hyperparameter, and ``size`` that of the embedding."""
         train = self.data.train
-        outputs = int(train.labels.max()) + 1 if loss == BASELINE else size
+        outputs = int(train.labels.max()) + 1 if loss == CROSS_ENTROPY else size
         colour = train.inputs.shape[1] == 3
         # The last layer is drawn last, so the arms of a seed share every other weight.
         model = cifar_resnet(20) if colour else lenet(batch_norm=True)
         model[-1] = nn.Linear(model[-1].get_parameter("weight").shape[1], outputs)
         opt = wrap(torch.optim.Adam(model.to(self.device).parameters()), model)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(opt, lr, total_steps=self.steps)
-        criterion, order = LOSSES[loss](shape), batches(len(train.labels), BATCH_SIZE, seed)
-        for _ in range(self.steps):
-            x, y = train.batch(next(order), self.device)
-            opt.zero_grad()
-            criterion(model(shift_and_flip(x) if colour else x), y).backward()
-            opt.step()
-            schedule.step()
+        plain = (train.batch(i, self.device) for i in batches(len(train.labels), BATCH_SIZE, seed))
+        samples = ((shift_and_flip(x) if colour else x, y) for x, y in plain)
+        descend(model, opt, LOSSES[loss](shape), samples, lr, self.steps)
         return model
 
     def _classifiers(self, model: nn.Module, *, argmax: bool) -> dict[str, Classify]:
         if argmax:
             return {"argmax": partial(torch.argmax, dim=1)}
         points, labels = predict(model, self.data.train), self.data.train.labels
-        counts: dict[Kind, int | None] = {"1-nn": None, "10-nn": None, "svc": SVC_SAMPLES}
+        counts: dict[str, int | None] = {"1-nn": None, "10-nn": None, "svc": SVC_SAMPLES}
         return {
             kind: EmbeddingClassifier(None, kind).fit(points[:count], labels[:count]).predict
             for kind, count in counts.items()
         }
+
+
+def descend(
+    model: nn.Module,
+    opt: torch.optim.Optimizer,
+    criterion: nn.Module,
+    samples: Iterable[tuple[Tensor, Tensor]],
+    lr: float,
+    steps: int,
+) -> None:
+    """One cycle of the learning rate, with ``lr`` as its peak."""
+    schedule = torch.optim.lr_scheduler.OneCycleLR(opt, lr, total_steps=steps)
+    for x, y in islice(samples, steps):
+        opt.zero_grad()
+        criterion(model(x), y).backward()
+        opt.step()
+        schedule.step()
 
 
 def unwrapped(optimizer: torch.optim.Optimizer, model: nn.Module) -> torch.optim.Optimizer:
