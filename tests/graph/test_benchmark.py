@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from benchmarks.publish import smoothness as publish
+from benchmarks.smoothness import __main__ as command
 from benchmarks.smoothness import retrieval, scores
 from benchmarks.smoothness.losses import DEFAULT_ALPHA, RANDOM_WALK
 from benchmarks.speed import smoothness as speed
@@ -54,3 +56,12 @@ def test_memory_does_not_grow_with_the_pairs(laplacian, monkeypatch):
         torch.device("cpu"),
     )
     assert peak < 2048**2 * 4 / 2
+
+
+def test_another_length_of_training_adds_rows_to_the_docs(tmp_path, monkeypatch):
+    smaller = ["--epochs", "30", "--seeds", "2", "--losses", RANDOM_WALK, "--parts"]
+    monkeypatch.setattr(publish, "RESULTS", tmp_path)
+    monkeypatch.setattr(command, "TUNE", {k: {"lr": [0.01], "shape": [1]} for k in command.TUNE})
+    command.main(["--quick", "--out", str(tmp_path), *smaller])
+    rows = [line.split(" | ")[1:3] for line in publish._lengths().splitlines()[2:]]
+    assert rows == [["30", "cross-entropy"], ["30", "combinatorial"], ["30", RANDOM_WALK]]

@@ -184,7 +184,8 @@ def what_cannot_work_is_refused(folder):
 
 
 def smoothness_takes_pairs_across_ranks(laplacian, neighbors, folder):
-    model, twin, (_, x, y) = DistributedDataParallel(h.make_model()), h.make_model(), BATCHES[0]
+    model, twin, (_, x, _) = DistributedDataParallel(h.make_model()), h.make_model(), BATCHES[0]
+    y = torch.tensor([0, 1, 1, 0, 2, 1, 2, 3])  # Kin on one rank, kin on the other, and none.
     own_x, own_y = (tensor.split([3, 5])[dist.get_rank()] for tensor in (x, y))
     loss = partial(graph_smoothness_loss, laplacian=laplacian, neighbors=neighbors, alpha=2)
     losses = loss(model(own_x), own_y, across_ranks=True), loss(twin(x), y)
