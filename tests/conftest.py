@@ -36,3 +36,4 @@ def _fresh_accelerate():
     yield
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Transformers 4 leaves it set.
