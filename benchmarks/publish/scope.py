@@ -53,12 +53,16 @@ def _variants() -> str:
 def _held_out() -> str:
     def cells(name: str) -> list[object]:
         if not exists(name):
-            return [name, WORKLOADS[name].seeds, "-", "not run"]
-        row = load(name).row(scope.ADVICE)
-        return [name, row.seeds, plain_cell(load(name), row), gain_cell(row)]
+            return [name, WORKLOADS[name].seeds, "-", "not run", "-"]
+        result, row = load(name), load(name).row(scope.ADVICE)
+        spare = [r for r in result.other_rows.get("spare_accuracy", []) if r.arm == row.arm]
+        on_spare = gain_cell(spare[0]) if spare else "-"
+        return [name, row.seeds, plain_cell(result, row), gain_cell(row), on_spare]
 
     names = [*scope.HELD_OUT, "cora-gcn-tuned"]
-    return table(["workload", "seeds", "plain accuracy", "gain"], map(cells, names))
+    return table(
+        ["workload", "seeds", "plain accuracy", "gain", "on the spare nodes"], map(cells, names)
+    )
 
 
 def _risks() -> str:
