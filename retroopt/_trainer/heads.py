@@ -61,7 +61,7 @@ def kind_of(model: nn.Module) -> Kind | None:
 
 def is_decoder_only(model: nn.Module) -> bool:
     """Whether the labels of this language model reach its loss and nothing else."""
-    return kind_of(model) == "language" and not without_adapters(model).config.is_encoder_decoder
+    return kind_of(model) == "language" and not _setting(model, "is_encoder_decoder")
 
 
 def read(model: nn.Module, outputs: Any, inputs: Mapping[str, Any], *, shifts: bool) -> Head:
@@ -85,7 +85,12 @@ def read(model: nn.Module, outputs: Any, inputs: Mapping[str, Any], *, shifts: b
     if kind != "sample":
         return Head(output, target, "softmax")
     # A model's own loss has set the problem type by now. Another loss may mean anything.
-    return Head(output, target, _ACTIVATIONS.get(without_adapters(model).config.problem_type))
+    return Head(output, target, _ACTIVATIONS.get(_setting(model, "problem_type")))
+
+
+def _setting(model: nn.Module, name: str) -> Any:
+    """None for a plain ``nn.Module``, which has no config."""
+    return getattr(getattr(without_adapters(model), "config", None), name, None)
 
 
 @cache

@@ -20,7 +20,7 @@ from retroopt._audit.audit import LabelAudit
 from retroopt._replay.layout import Layout, unwrap
 from retroopt._sources import lending
 from retroopt._terms.task import IGNORE_INDEX
-from retroopt._trainer import heads, indexing, saved_state, scaling
+from retroopt._trainer import calls, heads, indexing, saved_state, scaling
 from retroopt._trainer.averaging import Averaging, keeps_average
 from retroopt._trainer.heads import Head
 from retroopt._trainer.patching import replaced
@@ -166,7 +166,8 @@ class LookBackMixin(Trainer):  # type: ignore[misc]
         if wrappers and self._scale is None:
             self._scale = scaling.measure(self, inputs, items)
         features = copy(inputs)  # compute_loss takes out of it what the model must not get.
-        result = self.compute_loss(model, features, return_outputs=True, **options)
+        with calls.recorded(model, enabled=scaling.has_own_loss(self)) as call_behind:
+            result = self.compute_loss(model, features, return_outputs=True, **options)
         if isinstance(result, Tensor):
             raise TypeError("compute_loss() must return (loss, outputs) if return_outputs is True.")
         loss, outputs = result
@@ -178,11 +179,12 @@ class LookBackMixin(Trainer):  # type: ignore[misc]
             self.audit.update(head.output, head.target, index)
         if not wrappers:
             return loss, outputs, None
+        call = call_behind(outputs) or calls.Call((), features)
         if heads.is_decoder_only(self.model):
-            features.pop("labels", None)  # The past's own loss would be wasted work.
+            call.kwargs.pop("labels", None)  # The past's own loss would be wasted work.
 
         def forward(net: nn.Module) -> Tensor:
-            return self.read_head(net(**features), inputs).output
+            return self.read_head(net(*call.args, **call.kwargs), inputs).output
 
         scale = self._scale or scaling.Scale()
         counting = self._masking(outputs, inputs, items) | {"reduction": scale.reduction}

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as tf
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 from retroopt import DistillWrapper
 from retroopt.transformers import Head, LookBackMixin
@@ -142,6 +143,40 @@ def test_a_subclass_with_its_own_loss_on_either_side_of_the_mixin(bases, tmp_pat
     trainer.model_accepts_loss_kwargs = False
     trainer.train()
     t.assert_follows(trainer, *t.plain_loop(CLASSIFY, "retro", mean_of_means))
+
+
+def test_the_past_model_gets_the_inputs_that_compute_loss_gave_the_live_one(tmp_path):
+    class Rescales(t.InOrder):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            pixels = inputs["pixel_values"]
+            model(pixels + 1)  # Other calls, before and after, as for a consistency loss.
+            outputs = model(pixels * 0.2, labels=inputs["labels"])
+            model(pixels - 1)
+            return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+    task = TASKS["images"]
+    trainer = t.trainer(task, tmp_path, "distill", base=Rescales)
+    trainer.model_accepts_loss_kwargs = False
+    trainer.train()
+    rescaled = task._replace(columns=task.columns | {"pixel_values": t.IMAGES * 0.2})
+    t.assert_follows(trainer, *t.plain_loop(rescaled, "distill", mean_of_means))
+    assert not trainer.model._forward_hooks
+
+
+def test_a_model_without_a_config(tmp_path):
+    class BagForSequenceClassification(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bag = torch.nn.EmbeddingBag(t.WORDS, t.CLASSES)
+
+        def forward(self, input_ids, labels):
+            logits = self.bag(input_ids)
+            return SequenceClassifierOutput(F.cross_entropy(logits, labels), logits)
+
+    task = CLASSIFY._replace(build=BagForSequenceClassification)
+    trainer = t.trainer(task, tmp_path, "retro", audit=True)
+    trainer.train()
+    t.assert_follows(trainer, *t.plain_loop(task, "retro", mean_of_means))
 
 
 def test_a_loss_that_is_set_on_the_instance(tmp_path):
