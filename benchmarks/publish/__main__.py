@@ -7,6 +7,7 @@ from benchmarks.publish import audit, contest, paper, smoothness, speed, trainer
 from benchmarks.publish.markdown import filled
 
 _TABLES = {
+    "averaging.md": speed.averages,
     "contest.md": contest.tables,
     "performance.md": speed.tables,
     "results.md": paper.tables,

@@ -1,4 +1,4 @@
-"""The tables of ``docs/performance.md``."""
+"""The tables of ``docs/performance.md`` and ``docs/averaging.md``."""
 
 import json
 from typing import Any
@@ -41,6 +41,17 @@ def tables() -> dict[str, str]:
             f"adds {tool['seconds'] / tool['training_seconds'] - 1:.1%}."
         ),
     }
+
+
+def averages() -> dict[str, str]:
+    results = json.loads((RESULTS / "speed-cpu.json").read_text())["average"]
+    rows = (
+        [name, f"{1000 * result['seconds']:.2f} ms"]
+        + [with_interval(ratio[0], ratio[1:], ".2f") for ratio in result["to"].values()]
+        for name, result in results.items()
+    )
+    others = (f"over {other}" for other in results["lenet"]["to"])
+    return {"average": table(["model", "one update", *others], rows)}
 
 
 def _overhead(result: dict[str, Any], arm: str) -> float:
@@ -99,8 +110,8 @@ def _compiled(timed: dict[str, Any]) -> str:
 
 
 def _without_a_past_pass(timed: dict[str, Any]) -> str:
-    arms = ["retro memory", "distill memory", "distill memory loss()", "distill memory 10M"]
-    arms += ["retro warm-up", "weight=0 loss()", "distill warm-up"]
+    arms = ["class memory loss()", "retro memory", "distill memory", "distill memory loss()"]
+    arms += ["distill memory 10M", "retro warm-up", "weight=0 loss()", "distill warm-up"]
     return table(
         ["workload", *arms],
         (

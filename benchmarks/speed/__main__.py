@@ -13,7 +13,15 @@ from benchmarks.options import results_folder
 from benchmarks.speed import arms, averages, smoothness, steps, timing, upkeep
 from benchmarks.speed.workloads import FOR_GPU, WORKLOADS
 
-_SMOOTHNESS_SHAPES = ((100, 128), (1024, 128), (4096, 128), (65536, 128), (256, 16), (2500, 512))
+_SMOOTHNESS_SHAPES = (
+    (100, 128),
+    (256, 128),
+    (1024, 128),
+    (4096, 128),
+    (65536, 128),
+    (256, 16),
+    (2500, 512),
+)
 _AVERAGED = ("lenet", "resnet-110", "encoder", "mobilenet")
 _LONG_RUNS = ("retro step()", "distill memory loss()")
 

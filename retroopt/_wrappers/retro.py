@@ -106,15 +106,19 @@ class RetroWrapper(Preset):
         return read
 
     def _check_period(self) -> None:
-        if self.period is not None:
+        dropouts = (m.p for m in self._model.modules() if isinstance(m, nn.Dropout))
+        # Dropout damps the feedback. This is the region in which we measured no real harm.
+        damped = self.kappa <= 4 and self.weight <= 0.2 and any(p >= 0.5 for p in dropouts)
+        if self.period is not None and not (self.period <= 2 and damped):
             self._warn_if_recent(self.period, f"period={self.period}", "a longer period")
 
     def _warn_if_recent(self, steps: int, cause: str, remedy: str) -> None:
         if steps < SAFE_PERIOD and self.kappa > 0 and self.weight > 0:
             warnings.warn(
                 f"{cause} renews the past every {steps} steps. With kappa > 0, a period under "
-                f"{SAFE_PERIOD} can destroy training, above all in a model without dropout. "
-                f"Use {remedy} or kappa=0, or check with retroopt.compare.",
+                f"{SAFE_PERIOD} can cost many points of accuracy, unless it is 1 or 2 and the "
+                f"model has dropout of 0.5 or more. Use {remedy} or kappa=0, or check with "
+                "retroopt.compare.",
                 ShortPeriodWarning,
                 stacklevel=_depth_in_package(),
             )

@@ -155,5 +155,9 @@ def test_a_short_period_is_warned_of_at_the_users_line():
     with warnings.catch_warnings(action="error"):
         RetroWrapper(h.sgd(model.parameters()), model)
         opt = RetroWrapper(h.sgd(model.parameters()), model, period=10, kappa=0)
+        noisy = h.make_model(dropout=0.5)
+        damped = RetroWrapper(h.sgd(noisy.parameters()), noisy, period=2, kappa=4, weight=1 / 7)
+    with pytest.warns(ShortPeriodWarning):
+        damped.weight = 1
     with pytest.warns(ShortPeriodWarning):
         opt.kappa = 1
