@@ -40,7 +40,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
             description="Train on handwritten digits, plain and with each wrapper.",
             epilog="For the paper's studies, see `python -m retroopt ablate --help`.",
         )
-        parser.set_defaults(study=None, data_dir=None, seeds=30)
+        parser.set_defaults(study=None, data_dir=None, seeds=16)
         steps = "150"
     parser.set_defaults(data="digits", out="retroopt-results")
     parser.add_argument("--seeds", type=_count, help="paired seeds (default: %(default)s)")

@@ -147,16 +147,10 @@ def _smoothness(results: dict[str, Any]) -> str:
     def speedup(ratio: list[float] | None) -> str:
         return with_interval(ratio[0], ratio[1:], ".2f") if ratio else "-"
 
-    rows: dict[str, Any] = {}
-    for shape, result in results.items():
-        forms = {"": result} if "seconds" in result else result  # A file may hold one form only.
-        rows |= {f"{shape} {form}".strip(): own for form, own in forms.items()}
-    known = {
-        "cdist": "speed-up over `cdist`",
-        "contrastive": "over `ContrastiveLoss`",
-        "supcon": "over `SupConLoss`",
+    rows = {
+        f"{shape} {form}": own for shape, forms in results.items() for form, own in forms.items()
     }
-    others = {key: title for key, title in known.items() if any(key in r for r in rows.values())}
+    others = {"cdist": "speed-up over `cdist`", "supcon": "over `SupConLoss`"}
     return table(
         ["rows x dimensions", "time", *others.values(), "peak"],
         (

@@ -77,7 +77,10 @@ class LookBackMixin(Trainer):  # type: ignore[misc]
         It is called for the past model's outputs too. ``inputs`` is the batch, with its labels.
         """
         shifts = self._scale is not None and self._scale.shifts
-        return heads.read(self.model, outputs, inputs, shifts=shifts)
+        head = heads.read(self.model, outputs, inputs, shifts=shifts)
+        # The model takes one logit for a regression. The user's own loss may not.
+        guessed = head.activation == "identity" and head.output.shape[-1] == 1
+        return head._replace(activation=None) if guessed and scaling.has_own_loss(self) else head
 
     # Setting up.
 

@@ -163,6 +163,17 @@ def test_the_past_model_gets_the_inputs_that_compute_loss_gave_the_live_one(tmp_
     assert not trainer.model._forward_hooks
 
 
+def test_one_logit_under_a_loss_of_ones_own_needs_its_activation(tmp_path):
+    class Binary(t.InOrder):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs, labels = model(**inputs), inputs["labels"].sigmoid()
+            loss = F.binary_cross_entropy_with_logits(outputs.logits[:, 0], labels)
+            return (loss, outputs) if return_outputs else loss
+
+    with pytest.raises(ValueError, match="Pass activation="):
+        t.trainer(TASKS["regression"], tmp_path, "distill", base=Binary).train()
+
+
 def test_a_model_without_a_config(tmp_path):
     class BagForSequenceClassification(torch.nn.Module):
         def __init__(self):
