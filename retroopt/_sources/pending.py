@@ -33,7 +33,7 @@ class PendingWrites:
         self._batches.append(batch)
 
         def hook(_: object) -> None:
-            self._drop_cleared()
+            self._drop_cleared(may_sync=True)
             batch.backpropagated, self._witness, self._held = True, None, False
             internals.at_end_of_backward(self._pick_witness)
 
@@ -56,8 +56,13 @@ class PendingWrites:
         self._batches, self._witness, self._held = [], None, False
         return [batch.write for batch in batches]
 
-    def _drop_cleared(self) -> None:
-        if self._witness is None or not _was_cleared(*self._witness):
+    def _drop_cleared(self, *, may_sync: bool = False) -> None:
+        """Clipping changes the gradients before every step, so a device is not asked then."""
+        if self._witness is None:
+            return
+        parameter, stamp = self._witness
+        readable = may_sync or parameter.is_cpu or parameter.grad is None
+        if not (readable and _was_cleared(parameter, stamp)):
             return
         # The witness alone may have had its gradient removed, or have none but zeros.
         gradients = (p.grad for group in self._optimizer.param_groups for p in group["params"])

@@ -286,6 +286,15 @@ def test_no_step_reads_a_value_from_the_device(kind, form, off):
     assert opt.steps == 5
 
 
+@h.each_kind
+def test_clipping_makes_no_step_read_from_the_device(kind):
+    model = h.make_model().to("meta")
+    opt = h.wrap(kind, model)
+    opt.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 1))
+    h.train(opt, model, [[tensor.to("meta") for tensor in batch] for batch in h.make_batches(3)])
+    assert opt.steps == 3
+
+
 def test_with_index():
     data = TensorDataset(torch.arange(10) * 2)
     for source in (data, Subset(data, range(10))):  # A Subset reads whole batches.
