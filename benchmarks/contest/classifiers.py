@@ -30,8 +30,7 @@ def cifar(data: Splits, mixup: bool = False) -> Problem:
 def characters(data: Splits) -> Problem:
     """241 of Omniglot's characters. Of 20 drawings, 12 train, 3 validate and 5 test."""
     whole = data.train.take(data.train.labels < 241)
-    drawing = F.one_hot(whole.labels).cumsum(0).gather(1, whole.labels[:, None])[:, 0]
-    share = drawing / whole.labels.bincount()[whole.labels]
+    share = _place_in_class(whole.labels) / whole.labels.bincount()[whole.labels]
     masks = share <= 0.6, (share > 0.6) & (share <= 0.75), share > 0.75
     return Problem(Splits(*map(whole.take, masks)), partial(_convnet, 1, 12, 241), _shifted)
 
@@ -39,8 +38,8 @@ def characters(data: Splits) -> Problem:
 def long_tailed(data: Splits) -> Problem:
     """Each class has 0.6 of the training images of the one before: the last a hundredth."""
     labels = data.train.labels
-    place = F.one_hot(labels).cumsum(0).gather(1, labels[:, None])[:, 0]
-    return pictures(data._replace(train=data.train.take(place <= 3000 * 0.6**labels)))
+    kept = _place_in_class(labels) <= 3000 * 0.6**labels
+    return pictures(data._replace(train=data.train.take(kept)))
 
 
 def news(corpus: Corpus) -> Problem:
@@ -118,6 +117,11 @@ class _LastLayer(nn.Module):
         states = self.layer(states, attention_mask=real.mT[:, None].log())
         logits: Tensor = self.head((states * real).sum(1) / real.sum(1))
         return logits
+
+
+def _place_in_class(labels: Tensor) -> Tensor:
+    """Counted from 1."""
+    return F.one_hot(labels).cumsum(0).gather(1, labels[:, None])[:, 0]
 
 
 def _with_validation(train: Split, test: Split) -> Splits:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from retroopt import _torch_internals as internals
 
@@ -21,6 +22,12 @@ def is_sharded(tensor: Tensor) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of the tensor, sharing its memory."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def has_gradient(optimizer: Optimizer) -> bool:
+    """Whether any of this rank's gradients is not zero. It waits for the device."""
+    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+    return any(gradient is not None and local(gradient).any() for gradient in gradients)
 
 
 def sharded_modules(modules: Sequence[nn.Module]) -> list[Any]:

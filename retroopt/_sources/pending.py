@@ -65,8 +65,7 @@ class PendingWrites:
         if not (readable and _was_cleared(parameter, stamp)):
             return
         # The witness alone may have had its gradient removed, or have none but zeros.
-        gradients = (p.grad for group in self._optimizer.param_groups for p in group["params"])
-        if not any(grad is not None and sharding.local(grad).any() for grad in gradients):
+        if not sharding.has_gradient(self._optimizer):
             self._batches = [batch for batch in self._batches if not batch.backpropagated]
 
     def _pick_witness(self) -> None:

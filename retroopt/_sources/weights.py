@@ -69,9 +69,8 @@ class SavedWeights:
                 pasts.append(sharding.local(past) if layout.sharded else past)
                 nows.append(sharding.local(now) if layout.sharded else now)
         for (blends, dtype), (pasts, nows) in groups.items():
-            if any(
-                past.dtype is not dtype for past in pasts
-            ):  # One cast at a time, to save memory.
+            if any(past.dtype is not dtype for past in pasts):
+                # One cast at a time, to save memory.
                 for past, now in zip(pasts, nows, strict=True):
                     past.lerp_(now.to(past.dtype), 1 - decay) if blends else past.copy_(now)
             elif blends:

@@ -38,10 +38,8 @@ class Masking:
         tracked = output.requires_grad and torch.is_grad_enabled() and type(output) is Tensor
         if task.target is None or not tracked or internals.in_func_transform():
             return output
-        view, change = (
-            output.view_as(output),
-            partial(self._change, output.detach(), task, listeners),
-        )
+        view = output.view_as(output)
+        change = partial(self._change, output.detach(), task, listeners)
         view.register_hook(partial(_await_total, view.grad_fn.next_functions[0], change))  # type: ignore[union-attr]
         return view
 

@@ -268,10 +268,9 @@ class PastWrapper(OptimizerProxy):
         head = _checks.count("head", head) if head or first else 0
         request = Request(output, task, closure, index, head, clock.steps + 1, trains, [])
         request = self._source.check(request, first=first)
-        unmasked = masks_are_known or not self.active
-        return request, output if unmasked else self._masking.watched(
-            output, task, request.on_masked
-        )
+        if masks_are_known or not self.active:
+            return request, output
+        return request, self._masking.watched(output, task, request.on_masked)
 
     def _evaluate(self, closure: Callable[[], Any] | None, *, hold: bool = False) -> Any:
         with torch.enable_grad():

@@ -55,8 +55,7 @@ def is_dry_run(optimizer: Optimizer) -> bool:
     """torch.distributed.checkpoint steps at learning rate 0 to make an optimizer's state."""
     if any(group.get("lr") != 0 for group in optimizer.param_groups):
         return False
-    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
-    return not any(grad is not None and sharding.local(grad).any() for grad in gradients)
+    return not sharding.has_gradient(optimizer)
 
 
 def check_backward_closure(closure: Callable[..., object]) -> None:
