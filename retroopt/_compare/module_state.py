@@ -107,8 +107,11 @@ class _Unpickler(pickle.Unpickler):
 def _members(place: Place, owner: Any, module: str) -> Iterator[tuple[Place, Any]]:
     """Variables, class attributes, and functions' defaults and code: a file may be edited."""
     for name, value in list(vars(owner).items()):
-        is_function = isinstance(value, FunctionType)
-        if name.startswith("__") and not is_function:
+        # torch.compile leaves functions in a module, under made-up names that a worker lacks.
+        is_written = isinstance(value, FunctionType) and (
+            name.endswith("__") or value.__name__ == name
+        )
+        if name.startswith("__") and not is_written:
             continue
         here = (*place, name)
         yield here, value

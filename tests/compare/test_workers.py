@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import signal
+import threading
 from functools import partial
 
 import joblib
@@ -220,3 +221,12 @@ def test_a_dask_cluster():
     with Client(**cluster, dashboard_address=None), joblib.parallel_config("dask"):
         on_dask = compare(train, n_jobs=-1)
     assert histories(on_dask) == histories(compare(train))
+
+
+def test_what_the_compiler_leaves_in_a_module_does_not_travel(monkeypatch):
+    def compiled(lock=threading.Lock()):  # noqa: B008
+        """Like torch's, it cannot be pickled, although its attributes can."""
+
+    compiled.marker = True
+    monkeypatch.setattr(h, "__compiled_fn_1", compiled, raising=False)
+    assert histories(compare(train, n_jobs=2)) == histories(compare(train))
