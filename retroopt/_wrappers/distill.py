@@ -22,28 +22,26 @@ CLASS_RECIPE = {"weight": 0.7, "temperature": 2.0, "tolerance": None}
 class DistillWrapper(Preset):
     """Train any optimizer with a pull toward the model's own past.
 
-    The term is :func:`distillation_loss`. The teacher is a moving average: of the weights, as in
-    mean teacher; with ``memory=len(dataset)`` of each sample's outputs, as in temporal ensembling;
-    or with ``memory="classes"`` of each class's outputs, as in online label smoothing.
+    The term is :func:`distillation_loss`, and its teacher is a moving average of the past.
+    ``memory`` chooses what is averaged.
+
+    You can set ``weight``, ``temperature``, ``tolerance`` and ``agreement`` between steps. The
+    options that are not listed here are those of :class:`RetroWrapper`.
 
     Args:
-        optimizer: The optimizer to wrap.
-        model: The module that it trains.
+        memory: None averages the weights, and needs a closure and a second forward pass.
+            ``"classes"`` averages the outputs of each class, and needs nothing more.
+            ``len(dataset)`` averages the outputs of each sample, and needs ``index=``.
         weight: Multiplies the term: by default 1, or 0.7 for the class memory. At 0, a snapshot is
             a plain weight average, to read with :meth:`past_weights`.
         temperature: Softens both distributions: by default 3, or 2 for the class memory.
         tolerance: The divergence beyond which the pull fades: by default 0.1. With None, which is
             the class memory's default, it never does.
-        agreement: Set it to 3 if many labels are wrong.
-        decay: How much of the average survives an update. By default 0.5 a visit for a sample. For
-            the weights and for a class it grows, so that the past lags by a share of the run.
-        warmup: Steps before the term comes on.
-        activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax.
-        memory: ``"classes"`` or ``len(dataset)``, to average outputs and run no past model.
-        past_mode: Run the past model in ``"eval"`` or ``"train"`` mode.
-        compile: Compile the past model's forward pass.
-        memory_device: Where a memory of samples lives. By default, with the outputs.
-        process_group: The ranks that share the memory. By default, all.
+        agreement: Set it to 3, with a sample memory, if many labels are wrong. It holds each output
+            to the class that its past favours. It is an error under ``"identity"``.
+        decay: Each update sets ``past = decay * past + (1 - decay) * now``. By default it is 0.5
+            for a sample. For the weights and for a class it grows, so that the past lags by a share
+            of the run.
 
     Example:
         >>> import torch.nn.functional as F

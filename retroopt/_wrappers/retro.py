@@ -20,30 +20,47 @@ SAFE_PERIOD = 50
 
 
 class ShortPeriodWarning(UserWarning):
-    """The past is so recent that pushing away from it can destroy training."""
+    """The past is so recent that pushing away from it can destroy training.
+
+    It comes with a period under 50 steps, or with a sample memory if an epoch is that short. A
+    period of 1 or 2 is spared if the model has an ``nn.Dropout`` of 0.5 or more, ``kappa <= 4`` and
+    ``weight <= 0.2``. There is no warning while ``kappa`` or ``weight`` is 0.
+    """
 
 
 class RetroWrapper(Preset):
     """Train any optimizer with the retrospective loss (Jandial et al., KDD 2020).
 
-    The term, :func:`retrospective_loss`, pushes the output toward the target and away from what a
-    past state of the model gives.
+    The term, :func:`retrospective_loss`, pushes the output toward the target and away from the
+    output of an earlier copy of the weights, the *snapshot*.
+
+    You can read each option as an attribute, except ``compile``, ``memory_device`` and
+    ``process_group``. You can set ``weight`` and ``kappa`` between steps. An option that would have
+    no effect, such as ``compile`` with a memory, is an error.
 
     Args:
-        optimizer: The optimizer to wrap.
+        optimizer: The optimizer to wrap. It is then ``opt.base``, and the wrapper passes on its
+            public attributes and methods.
         model: The module that it trains.
-        kappa: The strength of the push away from the past.
+        kappa: The strength of the push away from the past. At 0 the past model is not run.
         norm: ``"l1"``, or ``"l2"`` for the squared distance. By default the paper's L1 under
             softmax, and the squared distance elsewhere, where L1 would move the predicted mean.
-        weight: Multiplies the term. 1 is the paper's Eq. 1, which often diverges.
-        period: Steps between snapshots. None leaves them to :meth:`snapshot`.
-        warmup: Steps before the term comes on.
-        activation: ``"softmax"``, ``"sigmoid"`` or ``"identity"``. Class indices imply softmax.
+        weight: Multiplies the term. 1 is the paper's Eq. 1, which often harms a classifier. At 0
+            the past model is not run.
+        period: Steps between snapshots. None leaves them to :meth:`snapshot`. Under 50 it can give
+            a :class:`ShortPeriodWarning`.
+        warmup: Steps before the term comes on. Until then, training is bit for bit that of the
+            wrapped optimizer.
+        activation: What the output stands for: ``"softmax"`` for one class out of many,
+            ``"sigmoid"`` for binary or multi-label logits, or ``"identity"`` for regression. Class
+            indices imply softmax; other targets need it stated.
         memory: ``len(dataset)``, to use each sample's last output in place of a past model.
-        past_mode: Run the past model in ``"eval"`` or ``"train"`` mode.
-        compile: Compile the past model's forward pass.
-        memory_device: Where the memory lives. By default, with the outputs.
-        process_group: The ranks that share the memory. By default, all.
+        past_mode: The mode of the past model. ``"train"`` is for models whose eval output differs
+            in kind, such as a generator with BatchNorm. Layers that you keep in eval mode stay so.
+        compile: Compile the past model's forward pass. If that fails, it warns and runs uncompiled.
+        memory_device: Where a sample memory lives. By default with the outputs; ``"cpu"`` if it is
+            too large for the GPU.
+        process_group: The ranks that share a memory. By default, all.
 
     Example:
         >>> import torch.nn.functional as F

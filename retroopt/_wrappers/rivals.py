@@ -13,7 +13,10 @@ from retroopt._wrappers.plain import Plain
 
 
 class LabelSmoothing(Plain):
-    """Its term turns a cross-entropy into the one with smoothed labels (Szegedy et al., 2016).
+    """Label smoothing (Szegedy et al., 2016) as a wrapper, to compare the others with.
+
+    Its term turns your cross-entropy into the one with smoothed labels, so the task loss must be a
+    cross-entropy that you have not scaled.
 
     Args:
         smoothing: The share of each label that is spread evenly over the classes.
@@ -42,6 +45,8 @@ class LabelSmoothing(Plain):
 
 class WeightAverage(Plain):
     """Plain training that keeps a moving average of the weights, to evaluate on.
+
+    Evaluate inside ``with opt.past_weights():``. A comparison refuses this arm without that.
 
     Args:
         decay: How much of the average survives a step. By default it grows to 0.999, so that the
