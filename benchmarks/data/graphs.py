@@ -1,12 +1,13 @@
 """Cora and Citeseer, in the split of Yang, Cohen and Salakhutdinov (2016)."""
 
 import hashlib
+import pickle
+import warnings
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch_geometric.data import Data
-from torch_geometric.io import read_planetoid_data
-from torch_geometric.transforms import NormalizeFeatures
+from torch import Tensor
 
 from benchmarks.data.files import fetched
 
@@ -23,7 +24,22 @@ _SHA256 = {
 }
 
 
-def planetoid(name: str, folder: Path) -> Data:
+class Citations(NamedTuple):
+    """Under torch-geometric's names. No edge comes twice, and none is a loop."""
+
+    x: Tensor
+    y: Tensor
+    edge_index: Tensor
+    train_mask: Tensor
+    val_mask: Tensor
+    test_mask: Tensor
+
+    @property
+    def num_features(self) -> int:
+        return self.x.shape[1]
+
+
+def planetoid(name: str, folder: Path) -> Citations:
     folder = folder / "planetoid"
     files = [fetched(folder / f"ind.{name}.{part}", f"{_URL}ind.{name}.{part}") for part in _PARTS]
     if hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest() != _SHA256[name]:
@@ -31,15 +47,37 @@ def planetoid(name: str, folder: Path) -> Data:
             f"The ind.{name} files in {folder} are not the publisher's, and pickles can run code. "
             "Remove them to download them again."
         )
-    return NormalizeFeatures()(read_planetoid_data(str(folder), name))
+    parts = dict(zip(_PARTS, map(Path.read_bytes, files), strict=True))
+    test = torch.tensor([int(line) for line in parts.pop("test.index").split()])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # They name SciPy's old modules.
+        return _assembled({k: pickle.loads(v, encoding="latin1") for k, v in parts.items()}, test)
 
 
-def generated() -> Data:
-    generator, node = torch.Generator().manual_seed(0), torch.arange(60)
-    parts = ("train", "val", "test")
-    return Data(
-        x=torch.eye(3)[node % 3] + torch.rand(60, 3, generator=generator),
-        y=node % 3,
-        edge_index=torch.stack([node, (node + 3) % 60]),
-        **{f"{part}_mask": node // 15 == i for i, part in enumerate(parts)},
+def _assembled(parts: dict[str, Any], test: Tensor) -> Citations:
+    """The test nodes come last, shuffled. Citeseer has gaps among them, which stay zero."""
+    nodes = int(test.max()) + 1
+
+    def joined(others: Any, tested: Any) -> Tensor:
+        rows = torch.zeros(nodes, others.shape[1])
+        rows[: len(others)], rows[test] = torch.tensor(others), torch.tensor(tested).float()
+        return rows
+
+    words = joined(parts["allx"].toarray(), parts["tx"].toarray())
+    pairs = {(end, start) for start, ends in parts["graph"].items() for end in ends if end != start}
+    node, known = torch.arange(nodes), len(parts["y"])
+    return Citations(
+        words / words.sum(1, keepdim=True).clamp(min=1),
+        joined(parts["ally"], parts["ty"]).argmax(1),
+        torch.tensor(sorted(pairs)).T.flip(0),
+        train_mask=node < known,
+        val_mask=(node >= known) & (node < known + 500),
+        test_mask=torch.isin(node, test),
     )
+
+
+def generated() -> Citations:
+    generator, node = torch.Generator().manual_seed(0), torch.arange(60)
+    x = torch.eye(3)[node % 3] + torch.rand(60, 3, generator=generator)
+    masks = (node // 15 == part for part in range(3))
+    return Citations(x, node % 3, torch.stack([node, (node + 3) % 60]), *masks)

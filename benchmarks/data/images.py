@@ -7,6 +7,7 @@ from typing import IO
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torchvision import datasets
@@ -139,5 +140,5 @@ def shift_and_flip(images: Tensor) -> Tensor:
     return crops.where(kept.to(images.device), crops.flip(3))
 
 
-def _channels_first(images: np.typing.NDArray[np.uint8]) -> Tensor:
+def _channels_first(images: NDArray[np.uint8]) -> Tensor:
     return torch.tensor(images).permute(0, 3, 1, 2).contiguous()

@@ -1,19 +1,16 @@
-"""Two-layer node classifiers, with the sizes of torch-geometric's examples.
+"""Two-layer node classifiers, with the sizes and initial weights of torch-geometric's examples.
 
-They hold torch-geometric's layers for their weights, and compute the same functions by sparse
-products, which is several times faster. The tests hold the two together.
+They work by sparse products, which is several times faster than passing messages.
 """
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.data import Data
-from torch_geometric.nn import ARMAConv, GATConv, GCNConv, SAGEConv
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import degree
 
+from benchmarks.data.graphs import Citations
 from benchmarks.models.sparse import Sparse
 
 
@@ -22,43 +19,72 @@ class Graph(NamedTuple):
 
     features: Sparse
     edges: Tensor
+    """From the first row to the second, with a loop at every node."""
     with_loops: Sparse
     without_loops: Sparse
     mean: Sparse
 
     @classmethod
-    def of(cls, data: Data) -> Self:
+    def of(cls, data: Citations) -> "Graph":
         edges, nodes = data.edge_index, len(data.x)
+        looped = torch.cat([edges, torch.arange(nodes).expand(2, -1)], 1)
 
-        def matrix(edges: Tensor, weights: Tensor) -> Sparse:
-            size = nodes, nodes
+        def normalised(edges: Tensor, source_power: float, target_power: float) -> Sparse:
+            degrees = edges[1].bincount(minlength=nodes).float()
+            weights = degrees.pow(source_power)[edges[0]] * degrees.pow(target_power)[edges[1]]
+            weights, size = weights.nan_to_num(posinf=0), (nodes, nodes)
             return Sparse.of(
                 torch.sparse_coo_tensor(edges.flip(0), weights, size, check_invariants=True)
             )
 
-        return cls(
-            Sparse.of(data.x),
-            edges,
-            matrix(*gcn_norm(edges, num_nodes=nodes)),
-            matrix(*gcn_norm(edges, num_nodes=nodes, add_self_loops=False)),
-            matrix(edges, 1 / degree(edges[1], nodes)[edges[1]]),
-        )
+        with_loops, without_loops = (normalised(each, -0.5, -0.5) for each in (looped, edges))
+        return cls(Sparse.of(data.x), looped, with_loops, without_loops, normalised(edges, 0, -1))
 
 
-class Gcn(nn.Module):
-    """Kipf and Welling (2017)."""
-
-    def __init__(self, features: int, classes: int, dropout: float = 0.5) -> None:
+class _TwoLayers(nn.Module):
+    def __init__(self, layer: Callable[[int, int], nn.Module], *sizes: int, dropout: float) -> None:
         super().__init__()
-        self.first, self.second = GCNConv(features, 16), GCNConv(16, classes)
+        self.first, self.second = layer(*sizes[:2]), layer(*sizes[1:])
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, graph: Graph) -> Tensor:
-        def layer(weights: GCNConv, x: Tensor | Sparse) -> Tensor:
-            output: Tensor = graph.with_loops @ (x @ weights.lin.weight.T) + weights.bias
-            return output
+        logits: Tensor = self.second(self.dropout(self.first(graph.features, graph).relu()), graph)
+        return logits
 
-        return layer(self.second, self.dropout(layer(self.first, graph.features).relu()))
+
+class Gcn(_TwoLayers):
+    """Kipf and Welling (2017)."""
+
+    def __init__(self, features: int, classes: int, dropout: float = 0.5) -> None:
+        super().__init__(_Convolution, features, 16, classes, dropout=dropout)
+
+
+class _Convolution(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.weight = _glorot(outputs, inputs, draws=2)
+
+    def forward(self, x: Tensor | Sparse, graph: Graph) -> Tensor:
+        return graph.with_loops @ (x @ self.weight.T) + self.bias
+
+
+class Sage(_TwoLayers):
+    """GraphSAGE (Hamilton et al., 2017), with the mean over all neighbours."""
+
+    def __init__(self, features: int, classes: int, dropout: float = 0.5) -> None:
+        super().__init__(_Aggregation, features, 16, classes, dropout=dropout)
+
+
+class _Aggregation(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.others, self.own = nn.Linear(inputs, outputs), nn.Linear(inputs, outputs, bias=False)
+        self.others.reset_parameters()  # See _glorot.
+        self.own.reset_parameters()
+
+    def forward(self, x: Tensor | Sparse, graph: Graph) -> Tensor:
+        return graph.mean @ (x @ self.others.weight.T) + self.others.bias + x @ self.own.weight.T
 
 
 class Arma(nn.Module):
@@ -66,45 +92,32 @@ class Arma(nn.Module):
 
     def __init__(self, features: int, classes: int, dropout: float = 0.5) -> None:
         super().__init__()
-        self.first = ARMAConv(features, 16, 3, 2, shared_weights=True, dropout=0.25)
-        self.second = ARMAConv(16, classes, 3, 2, shared_weights=True, act=None, dropout=0.25)
+        self.first, self.second = _Stacks(features, 16, F.relu), _Stacks(16, classes, lambda x: x)
         self.dropout = dropout
 
     def forward(self, graph: Graph) -> Tensor:
-        hidden = self._layer(self.first, graph.features, graph.without_loops).relu()
-        return self._layer(self.second, hidden, graph.without_loops)
+        hidden = self.first(_dropped(graph.features, self.dropout, self.training), graph).relu()
+        logits: Tensor = self.second(_dropped(hidden, self.dropout, self.training), graph)
+        return logits
 
-    def _layer(self, weights: ARMAConv, x: Tensor | Sparse, adjacency: Sparse) -> Tensor:
+
+class _Stacks(nn.Module):
+    def __init__(self, inputs: int, outputs: int, activation: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.weight = _glorot(3, outputs, outputs)
+        self.start, self.root = _glorot(3, inputs, outputs), _glorot(3, inputs, outputs)
+        self.bias, self.activation = nn.Parameter(torch.zeros(3, outputs)), activation
+
+    def forward(self, x: Tensor | Sparse, graph: Graph) -> Tensor:
         # The stacks lie side by side, as columns.
-        start, root = (
-            w.transpose(0, 1).flatten(1) for w in (weights.init_weight, weights.root_weight[0])
-        )
-        x = _dropped(x, self.dropout, self.training)
+        start, root = (w.transpose(0, 1).flatten(1) for w in (self.start, self.root))
 
         def step(state: Tensor) -> Tensor:
-            skip = _dropped(x, weights.dropout, self.training) @ root
-            state = adjacency @ state + skip + weights.bias.flatten()
-            return weights.act(state) if weights.act else state
+            skip = _dropped(x, 0.25, self.training) @ root
+            return self.activation(graph.without_loops @ state + skip + self.bias.flatten())
 
-        state = step(step(x @ start) @ torch.block_diag(*weights.weight[0]))
-        return torch.stack(state.chunk(weights.num_stacks, 1)).mean(0)
-
-
-class Sage(nn.Module):
-    """GraphSAGE (Hamilton et al., 2017), with the mean over all neighbours."""
-
-    def __init__(self, features: int, classes: int, dropout: float = 0.5) -> None:
-        super().__init__()
-        self.first, self.second = SAGEConv(features, 16), SAGEConv(16, classes)
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, graph: Graph) -> Tensor:
-        def layer(weights: SAGEConv, x: Tensor | Sparse) -> Tensor:
-            neighbours = graph.mean @ (x @ weights.lin_l.weight.T)
-            output: Tensor = neighbours + weights.lin_l.bias + x @ weights.lin_r.weight.T
-            return output
-
-        return layer(self.second, self.dropout(layer(self.first, graph.features).relu()))
+        state = step(step(x @ start) @ torch.block_diag(*self.weight))
+        return torch.stack(state.chunk(3, 1)).mean(0)
 
 
 class Appnp(nn.Module):
@@ -129,16 +142,41 @@ class Gat(nn.Module):
 
     def __init__(self, features: int, classes: int, dropout: float = 0.6) -> None:
         super().__init__()
-        self.first = GATConv(features, 8, heads=8, dropout=dropout)
-        self.second = GATConv(64, classes, dropout=dropout)
-        # The first layer's projection is taken out, to be applied to the sparse features.
-        self.projection, self.first.lin = self.first.lin.weight, nn.Identity()
+        self.first = _Attention(features, 8, 8, dropout)
+        self.second = _Attention(64, 1, classes, dropout)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, graph: Graph) -> Tensor:
-        x = graph.features.dropout(self.dropout.p, self.training) @ self.projection.T
-        logits: Tensor = self.second(self.dropout(F.elu(self.first(x, graph.edges))), graph.edges)
+        hidden = self.first(graph.features.dropout(self.dropout.p, self.training), graph)
+        logits: Tensor = self.second(self.dropout(F.elu(hidden)), graph)
         return logits
+
+
+class _Attention(nn.Module):
+    def __init__(self, inputs: int, heads: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.weight = _glorot(heads * width, inputs, draws=2)
+        self.as_source, self.as_target = _glorot(heads, width), _glorot(heads, width)
+        self.bias, self.dropout = nn.Parameter(torch.zeros(heads * width)), nn.Dropout(dropout)
+
+    def forward(self, x: Tensor | Sparse, graph: Graph) -> Tensor:
+        values = (x @ self.weight.T).view(-1, *self.as_source.shape)
+        source, target = graph.edges
+        sent, received = (values * self.as_source).sum(2), (values * self.as_target).sum(2)
+        scores = F.leaky_relu(sent.index_select(0, source) + received.index_select(0, target), 0.2)
+        # A softmax over the edges that end at each node.
+        ends, blank = target[:, None].expand_as(scores), torch.zeros_like(sent)
+        highest = blank.scatter_reduce(0, ends, scores.detach(), "amax", include_self=False)
+        shares = (scores - highest[target]).exp()
+        shares = self.dropout(shares / blank.index_add(0, target, shares).index_select(0, target))
+        messages = shares[..., None] * values.index_select(0, source)
+        return torch.zeros_like(values).index_add_(0, target, messages).flatten(1) + self.bias
+
+
+def _glorot(*shape: int, draws: int = 1) -> nn.Parameter:
+    """torch-geometric draws some weights twice. Doing so too gives a seed the same model here."""
+    bound = (6 / (shape[-2] + shape[-1])) ** 0.5
+    return nn.Parameter([torch.empty(shape).uniform_(-bound, bound) for _ in range(draws)][-1])
 
 
 def _dropped(x: Tensor | Sparse, p: float, training: bool) -> Tensor | Sparse:

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,17 +22,18 @@ class Sparse:
     columns: Tensor
 
     @classmethod
-    def of(cls, matrix: Tensor) -> Self:
+    def of(cls, matrix: Tensor) -> "Sparse":
         entries = matrix.to_sparse().coalesce()
         order = torch.arange(len(entries.values()), device=matrix.device)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # CSR is "in beta".
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # CSR is "in beta".
             rows = entries.to_sparse_csr()
             return cls(rows, _with_values(rows, order).to_sparse_coo().t().to_sparse_csr())
 
-    def to(self, device: str) -> Self:
+    def to(self, device: str) -> "Sparse":
         return type(self)(self.rows.to(device), self.columns.to(device))
 
-    def dropout(self, p: float, training: bool) -> Self:
+    def dropout(self, p: float, training: bool) -> "Sparse":
         """As on the dense matrix, whose zeros would stay zero."""
         if not training or not p:
             return self

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.data import Data
 
 from benchmarks.data import graphs
 from benchmarks.models.graph_networks import Arma, Gcn, Graph
@@ -28,13 +27,13 @@ class Nodes(NamedTuple):
     """The indices of each part. "spare" has the labelled nodes that the usual split leaves out."""
 
     @classmethod
-    def of(cls, data: Data) -> Self:
+    def of(cls, data: graphs.Citations) -> "Nodes":
         masks = {"train": data.train_mask, "validation": data.val_mask, "test": data.test_mask}
         # Citeseer is padded with a few nodes that have neither features nor a label.
         masks["spare"] = ~(data.train_mask | data.val_mask | data.test_mask) & data.x.any(1)
         return cls(Graph.of(data), data.y, {k: mask.nonzero()[:, 0] for k, mask in masks.items()})
 
-    def to(self, device: str) -> Self:
+    def to(self, device: str) -> "Nodes":
         graph = Graph(*(part.to(device) for part in self.graph))  # type: ignore[arg-type]
         parts = {name: index.to(device) for name, index in self.parts.items()}
         return type(self)(graph, self.labels.to(device), parts)

@@ -6,17 +6,17 @@ import sys
 import tempfile
 import time
 import warnings
-from functools import partial
+from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
 import psutil
 import torch
+import torch.nn.functional as F
 
 import retroopt
-from benchmarks.speed import arms, steps, timing
-from retroopt import DEFAULT_ARMS, ShortPeriodWarning, compare
-from retroopt._studies import data, models, training
+from benchmarks.speed import arms, steps, timing, workloads
+from retroopt import DEFAULT_ARMS, ShortPeriodWarning, Wrap, compare
 
 
 def long_run(arm: str, device: torch.device, length: int) -> dict[str, float]:
@@ -40,7 +40,18 @@ def long_run(arm: str, device: torch.device, length: int) -> dict[str, float]:
 
 def comparison_tool(length: int) -> dict[str, Any]:
     """The share of a serial comparison, saved to disk, that is not the training function."""
-    train = partial(training.train, data.digits(), training.Recipe(models.mlp, length))
+    inputs, labels = torch.randn(1500, 64), torch.randint(10, (1500,))
+
+    def train(seed: int, wrap: Wrap) -> Iterator[dict[str, float]]:
+        model = workloads.mlp()
+        opt = wrap(torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5), model)
+        for epoch in torch.randint(len(labels), (10, length // 10, 32)):
+            for index in epoch:
+                x = inputs[index]
+                opt.step(lambda net: net(x), target=labels[index], criterion=F.cross_entropy)
+            with torch.no_grad():
+                yield {"test_error": (model(inputs).argmax(1) != labels).float().mean().item()}
+
     list(train(0, DEFAULT_ARMS["retrospective"]))  # First-use imports are the training's too.
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import GCN
 from torchvision import models
 
 from benchmarks.models.resnet import cifar_resnet
-from retroopt._studies.models import lenet, mlp
 
 
 class Workload(NamedTuple):
@@ -50,6 +48,33 @@ class _Transformer(nn.Module):
         return logits
 
 
+class _Gcn(nn.Module):
+    """On dense features and a list of weighted edges, as a library that passes messages has it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.dropout = nn.Linear(1433, 16), nn.Linear(16, 7), nn.Dropout()
+
+    def forward(self, features: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
+        def spread(x: Tensor) -> Tensor:
+            messages, ends = weights * x.index_select(0, edges[0]), edges[1, :, None]
+            return torch.zeros_like(x).scatter_add_(0, ends.expand_as(messages), messages)
+
+        return spread(self.second(self.dropout(spread(self.first(features)).relu())))
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def _lenet(classes: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, classes)),
+    )
+
+
 def _images(model: nn.Module, *shape: int, bf16: bool = False) -> Workload:
     return Workload(model, (torch.randn(shape),), bf16)
 
@@ -59,14 +84,15 @@ def _tokens(model: nn.Module, *shape: int, bf16: bool = False) -> Workload:
 
 
 def _cora_sized() -> Workload:
-    model = GCN(1433, 16, num_layers=2, out_channels=7, dropout=0.5, cached=True)
-    return Workload(model, (torch.rand(2708, 1433), torch.randint(2708, (2, 10556))))
+    nodes, edges = 2708, 10556 + 2708  # With a loop at each node.
+    graph = torch.randint(nodes, (2, edges)), torch.rand(edges, 1) / 2
+    return Workload(_Gcn(), (torch.rand(nodes, 1433), *graph))
 
 
 TUNED_ON: dict[str, Callable[[], Workload]] = {
     "mlp": lambda: _images(mlp(), 32, 64),
-    "lenet": lambda: _images(lenet(), 32, 1, 28, 28),
-    "lenet-1000": lambda: _images(lenet(1000), 32, 1, 28, 28),
+    "lenet": lambda: _images(_lenet(10), 32, 1, 28, 28),
+    "lenet-1000": lambda: _images(_lenet(1000), 32, 1, 28, 28),
     "resnet-20": lambda: _images(cifar_resnet(20), 32, 3, 32, 32),
     "resnet-110": lambda: _images(cifar_resnet(110), 16, 3, 32, 32),
     "gcn": _cora_sized,

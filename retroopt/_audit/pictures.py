@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from retroopt._extras import needs_extra
 from retroopt._rendering import element
@@ -32,7 +33,7 @@ def as_html(sample: Any, index: int) -> str:
     return f'<img alt="sample {index}" src="{address}">'
 
 
-def _pixels(sample: Any, index: int) -> np.typing.NDArray[np.uint8]:
+def _pixels(sample: Any, index: int) -> NDArray[np.uint8]:
     """Bytes of shape (height, width) or (height, width, channels)."""
     if isinstance(sample, np.ndarray) and sample.dtype.kind in "buif":
         sample = torch.from_numpy(sample.copy())

@@ -135,8 +135,9 @@ def _reuse(saved: SavedRuns, intake: Intake, total: int) -> None:
         for number, outcome in saved.resume():
             intake.accept(number, outcome)
     except UsageError as error:
-        error.add_note("These are saved runs. If train has changed since, leave resume=True out.")
-        raise
+        raise UsageError(
+            f"{error}\nThese are saved runs. If train has changed since, leave resume=True out."
+        ) from None
     _say(f"Reusing {len(intake.runs)} of {total} runs from {saved.folder or saved.root}.")
 
 
@@ -166,17 +167,17 @@ def _run_the_rest(
         with bar:
             dispatch(shipment, intake.waiting(), n_jobs, finished)
     except BaseException as error:
-        if isinstance(error, pickle.PicklingError):
-            error.add_note(
-                "train uses an object that cannot be sent to a worker, such as an open file or a "
-                "logger's writer. Create it inside train, or pass n_jobs=1."
-            )
         done = sum(run.error is None for run in intake.runs.values())
         if saved and done and not isinstance(error, UsageError):
             _say(
                 f"Stopped with {done} of {total} runs saved in {saved.folder}. To go on from "
                 "there, run it again with resume=True."
             )
+        if isinstance(error, pickle.PicklingError):
+            raise pickle.PicklingError(
+                "train uses an object that cannot be sent to a worker, such as an open file or a "
+                "logger's writer. Create it inside train, or pass n_jobs=1."
+            ) from error
         raise
 
 

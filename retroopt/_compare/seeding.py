@@ -2,7 +2,7 @@
 
 import gc
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from retroopt._compare.own_code import own_modules
+from retroopt._compare.own_code import is_own
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _LEAVES = (str, bytes, int, float, torch.Tensor, np.ndarray, FrameType, random.SystemRandom)
@@ -34,7 +34,7 @@ def seeded(seed: int, train: object, *inputs: object) -> Iterator[None]:
     """The global generators, and those that ``train`` and its inputs hold, as a loader may."""
     with ExitStack() as stack:
         stack.enter_context(global_generators_restored())
-        for generator in _held_generators([train, *inputs], own_modules(train)):
+        for generator in _held_generators(train, inputs):
             _reseed(generator, seed, stack)
         torch.manual_seed(seed)
         np.random.seed(seed)
@@ -60,8 +60,9 @@ def _reseed(generator: Any, seed: int, stack: ExitStack) -> None:
         bits.state = type(bits)(int(generator.integers(1 << 31)) ^ seed).state
 
 
-def _held_generators(waiting: list[Any], own: Collection[str]) -> list[Any]:
+def _held_generators(train: object, inputs: Iterable[object]) -> list[Any]:
     """A generator that this misses shows in the check of the first batches."""
+    waiting: list[Any] = [train, *inputs]
     found, seen = [], {}
     while waiting:
         value = waiting.pop()
@@ -73,10 +74,10 @@ def _held_generators(waiting: list[Any], own: Collection[str]) -> list[Any]:
             found.append(value)
         elif kind is FunctionType:
             waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-            if value.__module__ in own:
+            if is_own(value.__module__, train):
                 waiting += map(value.__globals__.get, _names(value.__code__))
         elif issubclass(kind, ModuleType | type):
-            if vars(value).get("__module__", vars(value).get("__name__")) in own:
+            if is_own(vars(value).get("__module__", vars(value).get("__name__")), train):
                 waiting += [v for name, v in vars(value).items() if name != "__builtins__"]
         else:
             waiting += gc.get_referents(value)

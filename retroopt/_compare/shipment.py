@@ -22,8 +22,8 @@ _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 def _backend_flag(path: str) -> _Setting:
     *owners, name = path.split(".")
-    owner = reduce(getattr, owners, torch.backends)
-    return partial(getattr, owner, name), partial(setattr, owner, name)
+    owner = partial(reduce, getattr, owners, torch.backends)
+    return lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value)
 
 
 def _set_default_device(device: torch.device) -> None:
@@ -46,10 +46,10 @@ _SETTINGS: list[_Setting] = [
 
 
 def _value_of(read: Callable[[], Any]) -> Any:
-    """None for an older TF32 switch that a newer one has overruled: torch refuses to read it."""
+    """None for a switch that this torch lacks, or refuses to read since a newer one overrules."""
     try:
         return read()
-    except RuntimeError:
+    except (AttributeError, RuntimeError):
         return None
 
 

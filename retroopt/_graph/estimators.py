@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
 
-Array = np.typing.NDArray[Any]
+Array = NDArray[Any]
 
 _FEW, _FOLDS = 10, 5
 

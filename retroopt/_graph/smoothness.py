@@ -194,7 +194,10 @@ def _summed(
 def _rounds_products(device: str) -> bool:
     """Whether a product of float32 matrices may be computed in TF32 or bfloat16."""
     backend = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
-    return device != "mps" and backend.matmul.fp32_precision not in ("none", "ieee")
+    # Before torch 2.9, one setting serves all backends.
+    own = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    precision = own or torch.get_float32_matmul_precision()
+    return device != "mps" and precision not in ("none", "ieee", "highest")
 
 
 class _WithGradient(torch.autograd.Function):

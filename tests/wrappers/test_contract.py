@@ -52,7 +52,8 @@ def test_schedulers(kind, name):
         h.own_loop(opt, model, batch)
         literal.train_on(batch)
         opt.load_state_dict(opt.state_dict())  # This replaces the list of groups.
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
             for scheduler in schedulers:
                 scheduler.step(*[1.0] * (name == "ReduceLROnPlateau"))
     h.assert_same(model, literal.model)

@@ -150,14 +150,23 @@ def test_reparametrised_weights(norm):
     assert torch.equal(model.weight, weight)
 
 
-@needs_torchscript
-def test_a_cached_graph_convolution_keeps_its_cache():
-    from torch_geometric.nn import GCNConv
+class CachedConvolution(nn.Linear):
+    """As torch-geometric's ``GCNConv(cached=True)``, which keeps a tuple from its first call."""
 
-    model, opt, then = aged(lambda: GCNConv(5, 3, cached=True))
+    cached = None
+
+    def forward(self, x, edges):
+        self.cached = self.cached or (edges.flip(0), torch.ones(edges.shape[1], 1))
+        (ends, starts), weights = self.cached
+        x = super().forward(x)
+        return x.index_add(0, ends, weights * x[starts])
+
+
+def test_a_cached_graph_convolution_keeps_its_cache():
+    model, opt, then = aged(lambda: CachedConvolution(5, 3))
     edges = torch.randint(8, (2, 20))
     assert_past(opt, then, lambda net: net(X, edges))
-    assert model._cached_edge_index is None
+    assert model.cached is None
 
 
 @pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU])
