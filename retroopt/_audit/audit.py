@@ -73,11 +73,20 @@ class LabelAudit:
 
         Args:
             output: Logits or log-probabilities of shape ``(N, classes)``, or one logit a sample.
-            labels: The class number of each row. With one logit, they may be floats.
-            index: The position of each row in the data set.
+            labels: The class number of each row, as a tensor, array or list of shape ``(N,)`` or
+                ``(N, 1)``. With one logit, they may be floats.
+            index: The position of each row in the data set, in the same forms. It may repeat.
 
-        A refused batch is left out and the rest of the record is kept. To keep this call cheap and
-        never wait for a GPU, values are checked in bulk: a later call may report a bad one.
+        Rows that hold NaN or ``+inf`` are left out. An index out of range, a label that changes
+        between visits, or probabilities in place of logits raise a ``ValueError``. That batch is
+        then left out, and the rest of the record is kept.
+
+        On a CPU the first 32 batches are checked at once. Others are checked up to 64 at a time, so
+        an error can come about 64 calls late. A sigmoid's output in place of one logit shows only
+        over the whole run, so :meth:`compute` raises that error.
+
+        This call never waits for a CUDA or XPU device, and on other devices waits once a check.
+        Keep it outside a CUDA graph that you capture yourself, since a replay would skip it.
         """
         batch = copied(output, labels, index)
         if (form := batch.form()) != self._form:

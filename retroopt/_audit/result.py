@@ -21,8 +21,8 @@ class AuditResult(Findings):
         visits: How often the sample was seen.
         forgotten: How often the model got it wrong, having got it right at the visit before.
         wrong_share: The estimated share of wrong labels among the samples seen.
-        too_short: None, or why the run cannot tell. Then nothing is flagged, and ``wrong_share``
-            is NaN.
+        too_short: None, or why the run cannot tell: most samples were seen once, or the model did
+            little better than a guess. Then nothing is flagged, and ``wrong_share`` is NaN.
         skipped: The number of outputs that were left out because they were not finite.
     """
 
@@ -41,7 +41,8 @@ class AuditResult(Findings):
         """Write a self-contained page with the ``count`` most suspect samples.
 
         ``show`` takes a sample's index, and returns its text or its image: a PIL image, or a
-        tensor or array with one, three or four channels, first or last.
+        tensor or array with one, three or four channels, first or last. Images need the
+        ``images`` extra.
         """
         report.write_page(self, path, show, count, title)
 

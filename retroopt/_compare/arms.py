@@ -40,10 +40,12 @@ DEFAULT_ARMS: Mapping[str, Wrap] = MappingProxyType(
         "distillation": DistillWrapper,
     }
 )
+"""Plain training, both wrappers at their defaults, and the control, which has no past."""
 
 RIVAL_ARMS: Mapping[str, Wrap] = MappingProxyType(
     {"label smoothing": LabelSmoothing, "weight average": WeightAverage}
 )
+"""The cheap tricks that a wrapper should beat: label smoothing and a weight average."""
 
 
 def memory_arms(samples: int) -> dict[str, Wrap]:

@@ -90,7 +90,7 @@ class Comparison:
         )
 
     def to_csv(self, path: File) -> None:
-        """Write the rows."""
+        """Write the rows. Text that a spreadsheet would run gets a leading apostrophe."""
         write_text(path, tables.as_csv(self.rows), "utf-8-sig")
 
     def to_json(self, path: File) -> None:

@@ -58,10 +58,12 @@ def compare(
         arms: Names, each with a function of ``(optimizer, model)`` or an :class:`Arm`.
         baseline: The arm that the others are compared with. ``"plain"`` is added if missing.
         grid: Values for ``train``. Each combination gets its own rows and its own baseline.
-        tune: Values for ``train``. Each arm keeps the combination that is best on ``validation``.
+        tune: Values for ``train``. Each arm keeps the combination with the fewest failed runs, and
+            then the best mean of ``validation``.
         validation: The metric that chooses each run's best report, and the tuned values. Without
             it, a run is judged at its last report.
-        validation_goal: Its direction, if its name does not give that.
+        validation_goal: Its direction, if its name does not give that. A bare ``val`` or
+            ``validation`` is taken to share ``goal``.
         judge_at: ``"last"`` judges and tunes at the last report, in spite of ``validation``.
         goals: The directions of other reported metrics whose names do not give them.
         confidence: The chance that all the intervals of a metric hold together.
@@ -71,7 +73,7 @@ def compare(
         directory: Where each run is saved as it finishes. None saves nothing.
         resume: Reuse the saved runs with the same arm, seed and values. Changes to your code or
             data are not seen.
-        n_jobs: Runs at a time, as in joblib, whose active backend is used.
+        n_jobs: Runs at a time, as in joblib, whose active backend is used. By default, one.
         threads: torch's threads in each run. Results depend on this, and not on ``n_jobs``.
         progress: Show a progress bar.
 

@@ -34,7 +34,8 @@ class EmbeddingClassifier:
         kind: ``"10-nn"`` for a vote of the ten nearest samples, or any other number, or ``"svc"``
             for a support vector machine with an RBF kernel. A class with fewer samples than there
             are votes could never fill them. So where the nearest sample is of such a class, only
-            as many vote as that class has samples, each weighted by its inverse distance.
+            as many vote as that class has samples, each weighted by its inverse distance. For
+            ``"svc"``, a class with under ten samples weighs as much as the largest class.
         normalize: As it was in the loss.
 
     Example:
@@ -77,7 +78,8 @@ class EmbeddingClassifier:
         """The probability of each of :attr:`classes`: its share of the vote.
 
         For ``"svc"`` the first call calibrates the machine's scores by cross-validation, and near
-        a boundary the likeliest class may then differ from the predicted one.
+        a boundary the likeliest class may then differ from the predicted one. It needs two samples
+        of each class.
         """
         estimator, points = self._fitted(), self._queries(inputs)
         if len(points) == 0:

@@ -55,7 +55,8 @@ def graph_smoothness_loss(
         laplacian: Which of the two forms.
         alpha: How fast similarity falls with distance. By default 1, and 16 for ``"random-walk"``.
         normalize: Scale each embedding to length 1 first.
-        neighbors: Keep only pairs in which either is among the other's this many nearest.
+        neighbors: Keep only pairs in which either is among the other's this many nearest. Do not
+            train the combinatorial form with it.
         reduction: ``"sum"``, or ``"mean"``. That divides by the number of ordered pairs of
             different classes, joined or not, and for ``"random-walk"`` by the number of terms.
         across_ranks: Take pairs across the ranks of ``torch.distributed``. Under DDP, training then
