@@ -20,7 +20,8 @@ _LEAVES = (str, bytes, int, float, torch.Tensor, np.ndarray, FrameType, random.S
 def global_generators_restored() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     accelerator = torch.accelerator.current_accelerator()
-    devices = range(torch.accelerator.device_count())
+    # In torch 2.7, torch.accelerator's own count raises where a CUDA build finds no driver.
+    devices = range(torch.get_device_module(accelerator).device_count() if accelerator else 0)
     try:
         with torch.random.fork_rng(devices, device_type=accelerator.type if devices else "cuda"):  # type: ignore[union-attr]
             yield
