@@ -1,7 +1,7 @@
 """Every private name of torch that retroopt uses. ``tests/test_torch_internals.py`` tries each."""
 
+import sys
 from collections.abc import Callable
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -30,8 +30,10 @@ lerp_all = torch._foreach_lerp_
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that shares the original's memory until either is written, by whatever means."""
     if tensor.is_cpu or tensor.is_cuda:
-        with suppress(RuntimeError):  # Sparse tensors and shared memory allow only a real copy.
+        try:  # Not suppress(), which would take as long as the call.
             return torch._lazy_clone(tensor)
+        except RuntimeError:  # Sparse tensors and shared memory allow only a real copy.
+            pass
     return tensor.clone()
 
 
@@ -64,6 +66,14 @@ def is_fsdp1(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
 
 
+def call_on_device(device: torch.device, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With the tensors among its arguments moved, as DDP moves them."""
+    from torch.distributed.utils import _recursive_to
+
+    [(args, kwargs)] = _recursive_to((args, kwargs), device, False)
+    return forward(*args, **kwargs)
+
+
 def swap_parametrization_cache(depth: int) -> int:
     """Set how many ``parametrize.cached()`` blocks are open, and return how many were."""
     before, parametrize._cache_enabled = parametrize._cache_enabled, depth
@@ -85,6 +95,12 @@ SCALER_STEP = torch.amp.GradScaler._maybe_opt_step.__code__
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     backend: Callable[..., Callable[..., Any]] = torch._dynamo.lookup_backend("inductor")
     return backend(graph, inputs)
+
+
+def replays_cuda_graphs() -> bool:
+    """Whether anything has run under ``mode="reduce-overhead"`` in this thread."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and bool(getattr(trees.local, "tree_manager_containers", None))
 
 
 def restarts_compiling(error: Exception) -> bool:

@@ -143,3 +143,19 @@ def test_is_batched():
     torch.autograd.grad(result, leaf, torch.ones(2), retain_graph=True)
     torch.autograd.grad(result, leaf, torch.eye(2), is_grads_batched=True)
     assert seen == [False, True]
+
+
+def test_replays_cuda_graphs():
+    from torch._inductor import cudagraph_trees
+
+    cudagraph_trees.local.tree_manager_containers.clear()
+    assert not internals.replays_cuda_graphs()
+    cudagraph_trees.get_container(0)  # The first thing that a graphed function asks for.
+    assert internals.replays_cuda_graphs()
+    cudagraph_trees.local.tree_manager_containers.clear()
+
+
+def test_call_on_device():
+    one, meta = torch.ones(1), torch.device("meta")
+    moved = internals.call_on_device(meta, lambda x, more: [x, *more], one, more=[one, "word"])
+    assert (moved[0].device, moved[1].device, moved[2]) == (meta, meta, "word")

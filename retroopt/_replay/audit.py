@@ -36,6 +36,7 @@ def audited(closure: ForwardClosure, net: nn.Module, replay: Replay, wants_logit
         with torch.compiler.set_stance("force_eager"), watcher:
             result = closure(net)
 
+    replay.operators = max(replay.operators, watcher.operators)
     if not watcher.model_was_used:
         raise ValueError(
             "closure never used the model, so the past output would equal the present one. It "
@@ -65,7 +66,7 @@ def audited(closure: ForwardClosure, net: nn.Module, replay: Replay, wants_logit
 class _Watcher(TorchFunctionMode):
     def __init__(self, replay: Replay, on_exit: ExitStack) -> None:
         super().__init__()
-        self._on_exit, self.model_was_used = on_exit, False
+        self._on_exit, self.model_was_used, self.operators = on_exit, False, 0
         self.arguments: set[int] = set()
         self.squashed: Tensor | None = None  # The latest result of a softmax or sigmoid.
         layout, self._findings, self._depth = replay.layout, replay.findings, 0
@@ -97,6 +98,7 @@ class _Watcher(TorchFunctionMode):
             self._findings.generators.add(stream)
             self._on_exit.callback(stream.set_state, stream.get_state())
         result = func(*args, **kwargs)
+        self.operators += isinstance(result, Tensor)
         self.squashed = result if func in _SQUASH else self.squashed
         for operand in operands if self._depth and isinstance(result, Tensor) else ():
             if name := self._replaced.get(id(operand)):

@@ -18,6 +18,10 @@ from torch import Tensor, fx, nn
 from retroopt import _torch_internals as internals
 from retroopt._replay.replay import ForwardClosure
 
+FEWEST_OPERATORS = 10
+"""A shorter pass has too little to fuse to pay for entering compiled code. A recurrent layer, which
+torch leaves uncompiled, is one operator."""
+
 _serial = itertools.count()
 
 

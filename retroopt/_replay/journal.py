@@ -2,7 +2,6 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from operator import is_
@@ -17,14 +16,17 @@ from torch.nn.parallel import DistributedDataParallel
 from retroopt import _torch_internals as internals
 from retroopt._replay import randomness
 from retroopt._replay.crawl import ATOMS, BREADTH, Variables, reachable
+from retroopt._replay.layout import Layout
+from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS, POST_HOOKS, PRE_HOOKS
 
 _CONTAINERS = frozenset({list, dict, set, deque, OrderedDict, defaultdict, Variables})
-_HOOKS = (internals.PRE_HOOKS, internals.POST_HOOKS)
+_TABLES = (BUFFERS, PRE_HOOKS, POST_HOOKS)
+_CALLABLES = (FunctionType, MethodType, partial)
 _LONG = 4096  # A longer container is a log or a vocabulary, and only has its length put back.
 _set_attribute = object.__setattr__  # Module.__setattr__ is slow, and not needed for __dict__.
 
 
-class Journal(ExitStack):
+class Journal:
     """Each module gets a copy of its ``__dict__``, so what the pass assigns is thrown away.
 
     A container may be shared with a hook or another module, so it stays in place and gets its
@@ -32,34 +34,40 @@ class Journal(ExitStack):
     """
 
     def __init__(self, stand_in: Callable[[Any], Any]) -> None:
-        super().__init__()
         self.streams: list[randomness.Stream] = []
         self.hooks: list[object] = [h for table in internals.GLOBAL_HOOKS for h in table.values()]
         self._stand_in = stand_in
         self._live: dict[nn.Module, dict[str, Any]] = {}
         self._kept: dict[int, tuple[Any, Any]] = {}
-        self.callback(self._undo)
 
-    def cover_modules(self, modules: Iterable[nn.Module], *, own: bool = False) -> None:
-        """The model's ``own`` modules also get copies of their parameter and child tables."""
-        tables = (internals.BUFFERS, *_HOOKS) + (internals.PARAMETERS, internals.CHILDREN) * own
-        attributes = []
+    def cover_model(self, layout: Layout) -> None:
+        """Only its modules get new parameter tables. Another's may be FSDP's to change."""
+        self._cover_modules(layout.modules, (*_TABLES, PARAMETERS, CHILDREN), layout.plain)
+
+    def _cover_modules(
+        self, modules: Iterable[nn.Module], tables: tuple[str, ...], plain: dict[nn.Module, Any]
+    ) -> None:
+        attributes: list[object] = []
         for module in modules:
-            if module in self._live or isinstance(module, torch.jit.ScriptModule):
-                continue
-            live = self._live[module] = vars(module)
-            copy = live | {table: live[table].copy() for table in tables}
-            for name in live.keys() - internals.OWN_ATTRIBUTES:
-                value = live[name]
-                if not (_is_plain(value) or isinstance(value, FunctionType | MethodType | partial)):
-                    copy[name] = self._replaced(value)
-                    attributes.append(value)
-            for name, buffer in live[internals.BUFFERS].items():
-                copy[internals.BUFFERS][name] = self._replaced(buffer)
-            if live[internals.PRE_HOOKS] or live[internals.POST_HOOKS]:
-                self.hooks += [hook for table in _HOOKS for hook in live[table].values()]
+            live = self._live[module] = module.__dict__
+            copy = live.copy()
+            for table in tables:
+                copy[table] = live[table].copy()
+            known = plain.get(module, ())
+            if len(known) != len(live) or not all(map(is_, known, live.values())):
+                names = live.keys() - internals.OWN_ATTRIBUTES
+                others = {name: live[name] for name in names if not _is_plain(live[name])}
+                plain[module] = () if others else list(live.values())
+                for name, value in others.items():
+                    if not isinstance(value, _CALLABLES):
+                        copy[name] = self._replaced(value)
+                        attributes.append(value)
+            for name, buffer in live[BUFFERS].items():
+                copy[BUFFERS][name] = self._stand_in(buffer)
+            if live[PRE_HOOKS] or live[POST_HOOKS]:
+                self.hooks += [*live[PRE_HOOKS].values(), *live[POST_HOOKS].values()]
                 if isinstance(module, LazyModuleMixin):
-                    copy[internals.PRE_HOOKS] = OrderedDict({-1: _refuse_lazy})
+                    copy[PRE_HOOKS] = OrderedDict({-1: _refuse_lazy})
             if isinstance(module, DistributedDataParallel):  # It would broadcast the buffers.
                 copy["forward"] = module.module.__call__
             _set_attribute(module, "__dict__", copy)
@@ -71,7 +79,8 @@ class Journal(ExitStack):
         for value in found:
             if isinstance(value, nn.Module):
                 if value not in self._live:
-                    self.cover_modules(value.modules())
+                    new = (m for m in value.modules() if not isinstance(m, torch.jit.ScriptModule))
+                    self._cover_modules((m for m in new if m not in self._live), _TABLES, {})
             elif type(value) in _CONTAINERS:
                 self.keep(value, whole=len(value) <= _LONG)
             elif stream := randomness.of_generator(value):
@@ -95,7 +104,7 @@ class Journal(ExitStack):
             return value if all(map(is_, members, value)) else members
         return value if type(value) in ATOMS else self._stand_in(value)
 
-    def _undo(self) -> None:
+    def undo(self) -> None:
         for module, live in self._live.items():
             _set_attribute(module, "__dict__", live)
         for container, kept in reversed(self._kept.values()):

@@ -3,21 +3,25 @@
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedTensorMixin, is_lazy
 
 from retroopt import _torch_internals as internals
 from retroopt._replay import randomness, sharding
 from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS
 
 _traits = attrgetter("dtype", "device", "shape", "requires_grad")
+_tables = itemgetter(CHILDREN, PARAMETERS, BUFFERS)
+_WITHOUT_VALUES = (type(None), UninitializedTensorMixin)
+_PARALLEL = (nn.DataParallel, DistributedDataParallel)
 _FABRIC_CHILD = "_forward_module"
 
 
@@ -29,28 +33,27 @@ class Layout:
         self.modules = [module for _, module in named]
         self.net = model if _FABRIC_CHILD in vars(model)[CHILDREN] else unwrap(model)
         """What a closure gets. Fabric's module stays, because it sets the precision."""
-        self.holder = _Holder(self.modules, self.net)
         self.with_own_train = [m for m in self.modules if _overrides_train(type(m))]
         self.adapters: list[Any] = [m for m in self.modules if _merges(type(m))]
         """PEFT's layers, which can be merged into the weights that they adapt."""
         self.sharded = sharding.sharded_modules(self.modules)
         sharding.reshard(self.sharded)
 
-        self.slots: list[tuple[str, str]] = []
-        """Each place that holds a tensor: its key in the holder, and the tensor's name."""
+        self._slots: list[tuple[nn.Module, str, str, str]] = []
         self.parameters: dict[str, Tensor] = {}
         self._buffers: dict[str, tuple[nn.Module, str]] = {}
         self.names: set[str] = set()  # With those of tensors that do not exist yet.
         names: dict[int, str] = {}  # Tied tensors share one.
-        for number, (prefix, module) in enumerate(named):
+        for prefix, module in named:
             own = vars(module)
             for attribute, tensor in (*own[PARAMETERS].items(), *own[BUFFERS].items()):
                 self.names.add(prefix + attribute)
                 if tensor is None or is_lazy(tensor) or attribute in own[internals.NON_PERSISTENT]:
                     continue
                 name = names.setdefault(id(tensor), prefix + attribute)
-                self.slots.append((f"{number}.{attribute}", name))
-                if attribute in own[PARAMETERS]:
+                table = PARAMETERS if attribute in own[PARAMETERS] else BUFFERS
+                self._slots.append((module, table, attribute, name))
+                if table == PARAMETERS:
                     self.parameters[name] = tensor
                 else:
                     self._buffers[name] = module, attribute
@@ -59,14 +62,22 @@ class Layout:
         devices = {torch.device("cpu"), *(p.device for p in self.parameters.values())}
         self.streams = set(map(randomness.of_device, devices))
         self._signature = self._sign()
+        self.plain: dict[nn.Module, list[object]] = {}
+        """The values in a module's ``__dict__``, when it last held nothing that needs a guard."""
         _refuse_subclasses({n: t for n, t in self.tensors().items() if n not in self.frozen})
 
     def buffers(self) -> dict[str, Tensor]:
         """The persistent buffers, looked up anew because a forward pass may replace them."""
-        return {name: vars(owner)[BUFFERS][key] for name, (owner, key) in self._buffers.items()}
+        return {name: owner.__dict__[BUFFERS][key] for name, (owner, key) in self._buffers.items()}
 
     def tensors(self) -> dict[str, Tensor]:
         return self.parameters | self.buffers()
+
+    def place(self, tensors: Mapping[str, Tensor]) -> None:
+        """Put each of these wherever the tensor of its name is held."""
+        for module, table, attribute, name in self._slots:
+            if name in tensors:
+                module.__dict__[table][attribute] = tensors[name]
 
     def is_current(self) -> bool:
         """False once the model was moved, cast, resized, unfrozen, renamed or given other parts."""
@@ -74,19 +85,27 @@ class Layout:
         return self._sign() == self._signature  # A copy has none, since its ids are others.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_signature": None, "streams": set(), "trainable_ids": set()}
+        return vars(self) | {
+            "_signature": None,
+            "streams": set(),
+            "trainable_ids": set(),
+            "plain": {},
+        }
 
-    def _sign(self) -> list[object]:
-        signature: list[object] = []
-        for own in map(vars, self.modules):
-            signature += own[CHILDREN].items()
-            for name, tensor in own[PARAMETERS].items():
-                if tensor is not None:
-                    signature += (name, id(tensor), is_lazy(tensor) or _traits(tensor))
-            for name, tensor in own[BUFFERS].items():
-                if tensor is not None:
-                    signature += (name, is_lazy(tensor) or _traits(tensor))
-        return signature
+    def _sign(self) -> tuple[object, ...]:
+        """It runs at every step, so the loops are left to built-in functions."""
+        children, parameters, buffers = zip(*map(_tables, map(vars, self.modules)), strict=True)
+        names = list(chain.from_iterable(chain(children, parameters, buffers)))
+        weights = list(_members(parameters))
+        tensors = [*weights, *_members(buffers)]
+        kinds = list(map(type, tensors))
+        made = {kind for kind in set(kinds) if not issubclass(kind, _WITHOUT_VALUES)}
+        traits = [_traits(x) for x in tensors if type(x) in made]
+        return names, list(_members(children)), list(map(id, weights)), kinds, traits
+
+
+def _members(tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    return chain.from_iterable(map(dict.values, tables))
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -105,6 +124,14 @@ def outermost(model: nn.Module) -> nn.Module:
             "the wrapper the whole model, or add opt.loss(...) in a loop of your own."
         )
     return owner
+
+
+def input_device(model: nn.Module) -> torch.device | None:
+    """Where DDP or DataParallel would move this model's inputs."""
+    around = [*model.modules(), *_owners(model, DistributedDataParallel)]
+    parallel: Iterator[Any] = (x for x in around if isinstance(x, _PARALLEL))
+    moves = any(x.device_ids and unwrap(x) is unwrap(model) for x in parallel)
+    return next(model.parameters()).device if moves else None
 
 
 def with_precision(model: nn.Module) -> nn.Module:
@@ -131,18 +158,6 @@ def _owners(model: nn.Module, *parallel: type) -> list[nn.Module]:
     return sorted(found, key=lambda owner: len(list(owner.modules())))
 
 
-class _Holder(nn.Module):
-    """Every module as a direct child, so that ``functional_call`` finds each slot in one hop."""
-
-    def __init__(self, modules: list[nn.Module], net: nn.Module) -> None:
-        super().__init__()
-        vars(self)[CHILDREN].update((str(i), module) for i, module in enumerate(modules))
-        vars(self)["net"] = net
-
-    def __call__(self, closure: Callable[..., Any]) -> Any:
-        return closure(self.net)
-
-
 def _overrides_train(kind: type[nn.Module]) -> bool:
     """Some models give that name to their training loop."""
     return kind.train is not nn.Module.train and "mode" in inspect.signature(kind.train).parameters
@@ -153,14 +168,13 @@ def _merges(kind: type[nn.Module]) -> bool:
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
-    parallel = isinstance(module, nn.DataParallel | DistributedDataParallel)
+    parallel = isinstance(module, _PARALLEL)
     names = (internals.COMPILED_CHILD, internals.CHECKPOINTED_CHILD, _FABRIC_CHILD)
     children = vars(module)[CHILDREN]
     return next((children[n] for n in (("module",) if parallel else names) if n in children), None)
 
 
 def _walk(module: nn.Module, prefix: str, visited: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    # Each module once: functional_call cannot put back a slot that it was given twice.
     if id(module) in visited:
         return
     if isinstance(module, torch.jit.ScriptModule):

@@ -3,7 +3,6 @@
 import gc
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from copy import copy
 from functools import partial
 from typing import Any, cast
@@ -14,10 +13,10 @@ from torch import Tensor, nn
 from retroopt import _torch_internals as internals
 from retroopt._replay import randomness
 from retroopt._replay.audit import RunAgain, audited
-from retroopt._replay.compiled import compiled_call
+from retroopt._replay.compiled import FEWEST_OPERATORS, compiled_call
 from retroopt._replay.crawl import reachable
 from retroopt._replay.journal import Journal
-from retroopt._replay.layout import Layout
+from retroopt._replay.layout import Layout, input_device
 from retroopt._replay.replay import Findings, ForwardClosure, Replay
 
 Attribute = tuple[nn.Module, str]
@@ -31,7 +30,8 @@ class PastModel:
 
     def __init__(self) -> None:
         self._findings = Findings()
-        self._rehearsed: set[object] = set()
+        self._operators: dict[object, int] = {}
+        """For each kind of pass that has been rehearsed, how many it ran."""
         self._at_first: dict[nn.Module, dict[str, Any]] = {}
         self._eval_state: dict[Attribute, Any] = {}
         """What only a pass in eval mode sets up from the weights, with its value until then."""
@@ -44,7 +44,7 @@ class PastModel:
         if layout is vars(self).get("_layout"):
             return
         self._layout = layout
-        self._rehearsed.clear()
+        self._operators.clear()
         self._at_first = {m: self._at_first.get(m) or _blanks(m) for m in layout.modules}
         self._eval_state = {a: v for a, v in self._eval_state.items() if a[0] in self._at_first}
 
@@ -64,13 +64,13 @@ class PastModel:
         captured = reachable([closure], objects=2, depth=4)
         kind = (train, wants_logits, *(_code_of(x) for x in captured if callable(x)))
         blanks = {} if is_present or train else self._eval_state
-        if kind not in self._rehearsed:
+        if is_new := kind not in self._operators:
             modules = (x for x in reachable([closure], objects=4) if isinstance(x, nn.Module))
             self._findings.other_modules.update(dict.fromkeys(modules, True))
         replay = Replay(self._layout, tensors, self._findings, salt, captured)
-        if kind not in self._rehearsed:
+        if is_new:
             result = self._rehearse(replay, closure, train, wants_logits)
-            self._rehearsed.add(kind)
+            self._operators[kind] = replay.operators
             # A rehearsal is not compiled, so it rounds differently. A resumed run must not notice.
             compiles = compile or any(map(internals.is_compiled, self._layout.modules))
             if not (compiles or blanks or hooks_may_write or self._findings.generators):
@@ -78,9 +78,11 @@ class PastModel:
         replay.hooks_may_write = hooks_may_write
         if blanks and any(p in self._findings.written for p in self._layout.frozen.values()):
             self.refuse_weights_set_up_for_eval()
-        if compile:
+        if compile and self._operators[kind] >= FEWEST_OPERATORS:
             self._compiled = self._compiled or compiled_call()
             closure = partial(self._compiled, closure)
+        elif internals.replays_cuda_graphs():  # A graph would write over the live pass's output.
+            closure = torch.compiler.set_stance("force_eager")(closure)
         body = partial(self._in_mode, train, closure)
         return replay.run(body, train, prepare=partial(_blank, blanks) if blanks else None)
 
@@ -95,6 +97,8 @@ class PastModel:
     def _in_mode(self, train: bool, closure: ForwardClosure, net: nn.Module) -> Any:
         for module in () if train else self._layout.with_own_train:
             module.train(False)
+        if (device := self._findings.input_device) is not None:
+            vars(net)["forward"] = partial(internals.call_on_device, device, net.forward)
         return closure(net)
 
     def _rehearse(self, replay: Replay, closure: ForwardClosure, train: bool, logits: bool) -> Any:
@@ -121,9 +125,16 @@ class PastModel:
             return result, self._newly_set(), renewed
 
         while True:
-            with suppress(RunAgain):
+            try:
                 result, now_set, renewed = replay.run(body, train, streams=streams)
                 break
+            except RunAgain:
+                continue
+            except RuntimeError:
+                # Only on failure: a call from inside DDP's forward has its inputs left alone.
+                if self._findings.input_device or not (device := input_device(modules[0])):
+                    raise
+                self._findings.input_device = device
         if renewed:
             self._refuse_carried_state(replay, closure, train, renewed, result)
         # A live pass in eval mode may have set things up already, and left this one nothing to do.

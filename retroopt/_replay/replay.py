@@ -1,8 +1,8 @@
 """The past pass: run a closure on the live module with other weights."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ SMALL = 1 << 16  # A live tensor up to this size is copied for every pass.
 # Off in the past pass: gradients; autocast's cache, whose casts would have no gradient; the fast
 # attention path, which zeroes padded positions; and parametrize's cache of the live weights.
 _PAST_MODES = (False, False, False, 0)
+_NOTHING = nullcontext()
 
 
 class Findings:
@@ -33,6 +34,8 @@ class Findings:
         """The live tensors, too large to copy unasked, that a pass changes in place."""
         self.generators: set[randomness.Stream] = set()
         self.other_modules = WeakIdKeyDictionary()
+        self.input_device: torch.device | None = None
+        """Set if the model counts on DDP or DataParallel, which the pass goes around, for this."""
 
 
 class Replay:
@@ -55,6 +58,8 @@ class Replay:
         self.spoiled: set[int] = set()
         """The ids of those that are to be replaced by NaN."""
         self.hooks_may_write = False
+        self.operators = 0
+        """How many torch calls gave a tensor in the longest audited pass."""
 
     def run(
         self,
@@ -66,35 +71,35 @@ class Replay:
     ) -> Any:
         """``prepare`` may change the modules first. ``streams`` are more generators to protect."""
         layout, live = self.layout, self.layout.tensors()
-        whole, shards = self._tensors, []
         if layout.sharded:
-            whole = {name: t for name, t in whole.items() if not sharding.is_sharded(t)}
+            whole: Mapping[str, Tensor]
+            whole = {name: t for name, t in self._tensors.items() if not sharding.is_sharded(t)}
             shards = [(live[name], t) for name, t in self._tensors.items() if name not in whole]
-        placed = {name: internals.copy_on_write(tensor) for name, tensor in whole.items()}
+            around: AbstractContextManager[None] = sharding.swapped(layout.sharded, shards)
+        else:
+            whole, around = self._tensors, _NOTHING
+        placed = dict(zip(whole, map(internals.copy_on_write, whole.values()), strict=True))
         self.stand_ins = {id(live[name]): (live[name], past) for name, past in placed.items()}
         self.exposed = []
-        for name, weight in layout.frozen.items():
-            if name not in placed and type(weight) is nn.Parameter and not layout.sharded:
+        for name, weight in () if layout.sharded else layout.frozen.items():
+            if name not in placed and type(weight) is nn.Parameter:
                 placed[name] = self._stand_in(weight, copy_if_small=False)
 
-        with sharding.swapped(layout.sharded, shards), _modes(), Journal(self._stand_in) as journal:
-            # In a model that is training, layers that the user keeps in eval mode stay there.
-            keep_flags = train and layout.net.training
-            journal.cover_modules(layout.modules, own=True)
-            journal.cover(self._others)
-            if journal.hooks:
-                journal.cover(() if self.hooks_may_write else reachable(journal.hooks, objects=2))
-                journal.enter_context(_IgnoreGradientHooks())
-            for module in () if keep_flags else layout.modules:
-                vars(module)["training"] = train
-            if prepare:
-                prepare(journal)
-            extra = {*streams, *journal.streams, *self.findings.generators}
-            salt = self._salt if train or extra else None
-            journal.enter_context(randomness.forked({*layout.streams, *extra}, salt))
-            slots = {key: placed[name] for key, name in layout.slots if name in placed}
-            result = torch.func.functional_call(layout.holder, slots, closure, tie_weights=False)
-            result = _unshared(result)
+        with around:
+            journal, modes = Journal(self._stand_in), _swap_modes(*_PAST_MODES)
+            try:
+                self._cover(journal, train)
+                if prepare:
+                    prepare(journal)
+                layout.place(placed)
+                extra = {*streams, *journal.streams, *self.findings.generators}
+                salt = self._salt if train or extra else None
+                hooks = _IgnoreGradientHooks() if journal.hooks else _NOTHING
+                with randomness.forked(layout.streams | extra, salt), hooks:
+                    result = _unshared(closure(layout.net))
+            finally:
+                journal.undo()
+                _swap_modes(*modes)
         for tensor, version in self.exposed:
             if internals.version(tensor) != version:
                 raise RuntimeError(
@@ -102,6 +107,17 @@ class Replay:
                     "place. Register it as a buffer, or use memory=."
                 )
         return result
+
+    def _cover(self, journal: Journal, train: bool) -> None:
+        layout = self.layout
+        journal.cover_model(layout)
+        journal.cover(self._others)
+        if journal.hooks and not self.hooks_may_write:
+            journal.cover(reachable(journal.hooks, objects=2))
+        # In a model that is training, layers that the user keeps in eval mode stay there.
+        if not (train and layout.net.training):
+            for module in layout.modules:
+                module.__dict__["training"] = train
 
     def _stand_in(self, value: Any, *, copy_if_small: bool = True) -> Any:
         if id(value) not in self.stand_ins:
@@ -127,21 +143,14 @@ def _unshared(result: Any) -> Any:
     return type(result)(map(_unshared, result)) if type(result) in (list, tuple) else result
 
 
-@contextmanager
-def _modes() -> Iterator[None]:
-    def swap(gradients: bool, casts: bool, attention: bool, cached: int) -> tuple[Any, ...]:
-        mha = torch.backends.mha
-        was = torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), mha.get_fastpath_enabled()
-        torch.set_grad_enabled(gradients)
-        torch.set_autocast_cache_enabled(casts)
-        mha.set_fastpath_enabled(attention)
-        return *was, internals.swap_parametrization_cache(cached)
-
-    before = swap(*_PAST_MODES)
-    try:
-        yield
-    finally:
-        swap(*before)
+def _swap_modes(gradients: bool, casts: bool, attention: bool, cached: int) -> tuple[Any, ...]:
+    """Set them, and return what they were."""
+    mha = torch.backends.mha
+    was = torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), mha.get_fastpath_enabled()
+    torch.set_grad_enabled(gradients)
+    torch.set_autocast_cache_enabled(casts)
+    mha.set_fastpath_enabled(attention)
+    return *was, internals.swap_parametrization_cache(cached)
 
 
 class _IgnoreGradientHooks(TorchFunctionMode):

@@ -118,10 +118,7 @@ def _put_buffers(layout: Layout, past: Mapping[str, Tensor]) -> None:
     """As new tensors, since a live one may be an expanded view, or be resized in the block."""
     with torch.inference_mode(False):
         new = {n: past[n].to(x, copy=True) for n, x in layout.buffers().items() if n in past}
-    for slot, name in layout.slots:
-        if name in new:
-            number, attribute = slot.split(".")
-            vars(layout.modules[int(number)])[internals.BUFFERS][attribute] = new[name]
+    layout.place(new)
 
 
 def _refuse_step(layout: Layout, optimizer: Optimizer, *_: object) -> None:

@@ -1,5 +1,6 @@
 """A copy of a model's tensors that follows the model through casts, resizing and renaming."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -13,10 +14,12 @@ from retroopt import _checks
 from retroopt import _torch_internals as internals
 from retroopt._replay import sharding
 from retroopt._replay.layout import Layout, unwrap
+from retroopt._replay.replay import SMALL
 
 FEW_FROZEN = 1 << 22
 """Frozen parameters can move too, as an averaged codebook does. Up to this many values are copied
-in case. More are watched by checksum, and copied once they are seen to move."""
+in case. More are watched by checksum, and copied once they are seen to move. The same goes for
+large buffers, in which a quantised model keeps its weights."""
 
 
 class SavedWeights:
@@ -26,7 +29,7 @@ class SavedWeights:
         self.layout = Layout(model)
         self.just_loaded = False
         """What a checkpoint lacks is copied at the next use, since the model may be loaded last."""
-        self._checksums: dict[str, Tensor] = {}
+        self._checksums: dict[str, float] = {}
 
     def follow(self) -> Layout:
         """Bring the tensors into line with a model that may have changed."""
@@ -49,45 +52,35 @@ class SavedWeights:
     def fit(self, past: Mapping[str, Tensor]) -> None:
         """Start from these tensors. What they lack has no past but the present."""
         layout, few = self.layout, self._few_frozen()
+        frozen = layout.frozen | self._bulky_buffers()
         with torch.inference_mode(False), torch.no_grad():
             self.tensors = {
                 name: _fitted(past.get(name), live.detach(), self._dtype(name, live))
                 for name, live in layout.tensors().items()
-                if name not in layout.frozen or name in past or name in few
+                if name not in frozen or name in past or name in few
             }
 
     @torch.no_grad()
     def refresh(self, decay: float, held: dict[str, Tensor]) -> None:
         """Move toward the live tensors, or toward ``held`` where it has their earlier values."""
-        layout = self.layout
-        # torch's list operations are quick, and in some releases right, only for one dtype.
-        groups: dict[tuple[bool, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
-        for name, now in (layout.tensors() | held).items():
-            if (past := self.tensors.get(name)) is not None:
-                blends = decay > 0 and name in layout.parameters and not _checks.holds_integers(now)
-                pasts, nows = groups.setdefault((blends, now.dtype), ([], []))
-                pasts.append(sharding.local(past) if layout.sharded else past)
-                nows.append(sharding.local(now) if layout.sharded else now)
-        for (blends, dtype), (pasts, nows) in groups.items():
-            if any(past.dtype is not dtype for past in pasts):
-                # One cast at a time, to save memory.
-                for past, now in zip(pasts, nows, strict=True):
-                    past.lerp_(now.to(past.dtype), 1 - decay) if blends else past.copy_(now)
-            elif blends:
-                internals.lerp_all(pasts, nows, 1 - decay)
-            else:
-                internals.copy_all(pasts, nows)
+        self._move(self.layout.parameters | held, decay)
+        self._move(self.layout.buffers(), 0.0)
 
     def notice_moves(self) -> None:
-        watched = {n: p for n, p in self._plain_frozen().items() if n not in self.tensors}
-        sums = {n: p.sum(dtype=torch.float32) for n, p in watched.items() if not p.is_meta}
+        frozen = self._plain_frozen() | self._bulky_buffers()
+        watched = {n: x for n, x in frozen.items() if n not in self.tensors and not x.is_meta}
+        if not watched:
+            return
+        each = [x.sum(dtype=torch.float32) for x in watched.values()]
+        read = torch.stack([total.to(each[0].device) for total in each]).tolist()  # One wait.
+        sums = dict(zip(watched, read, strict=True))
         if moved := [n for n, now in sums.items() if now != self._checksums.get(n, now)]:
-            self.fit(self.tensors | {name: watched[name].clone() for name in moved})
+            self.fit(self.tensors | {name: watched[name].detach().clone() for name in moved})
         self._checksums = sums
 
     def split(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """To save: the tensors that any wrapper of this model has, and the frozen that moved."""
-        frozen, few = self._plain_frozen(), self._few_frozen()
+        frozen, few = self._plain_frozen() | self._bulky_buffers(), self._few_frozen()
         usual = {name: past for name, past in self.tensors.items() if name not in frozen}
         kept = ((name, past) for name, past in self.tensors.items() if name in frozen)
         return usual, {n: t for n, t in kept if n not in few or t.is_meta or (t != few[n]).any()}
@@ -96,9 +89,9 @@ class SavedWeights:
         """The tensors of a saved snapshot, if they fit the model. Before a first step, none."""
         if state is None or not state["taken"]:
             return {}
-        if lost := sorted(set(state["names"]) ^ set(state["tensors"])):
-            raise ValueError(f"its snapshot is incomplete at {lost}")
         tensors, live = {**state["tensors"], **state["frozen"]}, self.follow().tensors()
+        if lost := (set(state["names"]) ^ set(state["tensors"])) - self._bulky_buffers().keys():
+            raise ValueError(f"its snapshot is incomplete at {sorted(lost)}")
         if unknown := sorted(set(tensors) - self.layout.names):
             raise ValueError(f"its snapshot holds {unknown}, which this model lacks")
         for name in tensors.keys() & live.keys():
@@ -115,12 +108,41 @@ class SavedWeights:
                 )
         return tensors
 
+    def _move(self, live: dict[str, Tensor], decay: float) -> None:
+        # torch's list operations are quick, and in some releases right, only for one dtype.
+        groups: defaultdict[torch.dtype, list[str]] = defaultdict(list)
+        for name, now in live.items():
+            if name in self.tensors:
+                groups[now.dtype].append(name)
+        for dtype, names in groups.items():
+            pasts, nows = (list(map(side.__getitem__, names)) for side in (self.tensors, live))
+            if self.layout.sharded:
+                pasts, nows = (list(map(sharding.local, side)) for side in (pasts, nows))
+            blends = decay > 0 and (dtype.is_floating_point or dtype.is_complex)
+            if pasts[0].dtype is not dtype:
+                # One cast at a time, to save memory.
+                for past, now in zip(pasts, nows, strict=True):
+                    past.lerp_(now.to(past.dtype), 1 - decay) if blends else past.copy_(now)
+            elif blends:
+                internals.lerp_all(pasts, nows, 1 - decay)
+            else:
+                internals.copy_all(pasts, nows)
+
     def _plain_frozen(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.layout.frozen.items() if type(p) is nn.Parameter}
 
     def _few_frozen(self) -> dict[str, Tensor]:
         frozen = self._plain_frozen()
         return frozen if sum(p.numel() for p in frozen.values()) <= FEW_FROZEN else {}
+
+    def _bulky_buffers(self) -> dict[str, Tensor]:
+        large = {
+            name: buffer
+            for name, buffer in self.layout.buffers().items()
+            if buffer.numel() > SMALL and buffer.layout is torch.strided
+            if type(buffer) is Tensor and not (buffer.is_complex() or buffer.is_quantized)
+        }
+        return large if sum(buffer.numel() for buffer in large.values()) > FEW_FROZEN else {}
 
     def _dtype(self, name: str, live: Tensor) -> torch.dtype:
         blends = self.averaged and name in self.layout.parameters and live.is_floating_point()

@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 
+from retroopt import _torch_internals as internals
 from tests import helpers as h
+from tests.wrappers.test_past_pass import X, aged, assert_past, small
+
+
+@pytest.fixture
+def _however_short(monkeypatch):
+    monkeypatch.setattr("retroopt._replay.rehearsal.FEWEST_OPERATORS", 0)
 
 
 class Residual(nn.Module):
@@ -68,6 +75,7 @@ def follows_the_uncompiled_wrapper(kind, model, draw, **settings):
     return graphs
 
 
+@pytest.mark.usefixtures("_however_short")
 @pytest.mark.filterwarnings("error:compile=True failed")
 @pytest.mark.parametrize(
     ("kind", "model", "draw"),
@@ -84,11 +92,32 @@ def test_a_model_that_views_its_feature_maps():
     assert sum(follows_the_uncompiled_wrapper("distill", model, lambda _: images(0))) == 1
 
 
+@pytest.mark.usefixtures("_however_short")
 def test_an_uncapturable_model():
     assert not any(follows_the_uncompiled_wrapper("distill", Uncapturable(), tokens)[10:])
 
 
+@pytest.mark.usefixtures("_however_short")
 def test_without_a_compiler_it_warns_and_runs_uncompiled():
     options = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
     with torch._inductor.config.patch(options), pytest.warns(UserWarning, match="uncompiled"):
         follows_the_uncompiled_wrapper("distill", Tokens(), lambda _: tokens(40))
+
+
+def test_a_pass_too_short_to_gain_is_not_compiled():
+    assert not any(follows_the_uncompiled_wrapper("distill", Tokens(), tokens))
+
+
+def test_the_past_pass_stays_out_of_the_users_cuda_graphs(monkeypatch):
+    def with_one_output_buffer(graph, inputs):  # As a CUDA graph has.
+        buffer = torch.empty(8, 3)
+        return lambda *inputs: [buffer.copy_(graph(*inputs)[0])]
+
+    model, opt, then = aged(small)
+    model.eval()  # The past pass then meets the guards of the live pass's graph.
+    forward = torch.compile(lambda net: net(X), backend=with_one_output_buffer)
+    monkeypatch.setattr(internals, "replays_cuda_graphs", lambda: True)
+    with torch.no_grad():
+        live = forward(model)
+        assert_past(opt, then, lambda net: forward(net) if net is model else net(X))
+        torch.testing.assert_close(live, model(X))

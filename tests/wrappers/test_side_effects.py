@@ -134,6 +134,32 @@ def test_among_many_frozen_parameters_only_those_that_move_are_copied(monkeypatc
     assert set(entry(opt.state_dict())["method"][2]) == {"codebook"}
 
 
+class Packed(nn.Linear):
+    """Its base weights are a large integer buffer, as under GPTQ, and it has a queue, as MoCo."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("packed", torch.randint(9, (1 << 22,), dtype=torch.int8))
+        self.register_buffer("queue", torch.zeros(1 << 17))
+
+    def forward(self, x):
+        self.queue += self.training
+        return super().forward(x) + self.packed[:3] * self.queue[:3]
+
+
+def test_among_large_buffers_only_those_that_move_are_copied():
+    model = Packed()
+    opt = h.wrap("retro", model)
+    h.train(opt, model, h.make_batches(4, dtype=torch.float32))
+    state = opt.state_dict()
+    assert set(entry(state)["past"]["tensors"]) == {"weight", "bias"}
+    assert set(entry(state)["method"][2]) == {"queue"}
+    assert (opt.past_state_dict()["queue"][0], model.queue[0]) == (3, 4)
+    # A checkpoint may list it, and torch.distributed.checkpoint loads only what a wrapper has.
+    entry(state)["past"]["names"] += ("packed",)
+    opt.load_state_dict(state)
+
+
 def rebinding(self):
     self.layer.weight.data = self.layer.weight.data.clamp(-0.1, 0.1)
 
