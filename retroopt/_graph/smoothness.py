@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.amp.autocast_mode import is_autocast_available
 from torch.autograd.forward_ad import unpack_dual
 
 from retroopt import _checks
@@ -185,7 +186,7 @@ def _summed(
     # The setting is the whole process's, so changing it here would reach other threads.
     if edges is None and _rounds_products(device):
         points = points.double()
-    autocasting = torch.is_autocast_enabled(device)
+    autocasting = is_autocast_available(device) and torch.is_autocast_enabled(device)
     with torch.autocast(device, enabled=False) if autocasting else nullcontext():
         graph = BatchGraph(points, labels, edges)
         value, terms, factor = form.total(graph, with_gradient)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import UninitializedTensorMixin, is_lazy
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from retroopt import _torch_internals as internals
 from retroopt._replay import randomness, sharding
@@ -20,7 +20,7 @@ from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS
 
 _traits = attrgetter("dtype", "device", "shape", "requires_grad")
 _tables = itemgetter(CHILDREN, PARAMETERS, BUFFERS)
-_WITHOUT_VALUES = (type(None), UninitializedTensorMixin)
+_WITHOUT_VALUES = (type(None), UninitializedParameter, UninitializedBuffer)
 _PARALLEL = (nn.DataParallel, DistributedDataParallel)
 _FABRIC_CHILD = "_forward_module"
 

@@ -172,7 +172,7 @@ def test_the_callers_generators_are_put_back():
 def test_each_devices_generator_is_put_back_on_a_pretended_gpu(monkeypatch):
     states = {0: "first", 1: "second"}
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_rng_state", states.get)
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, i: states.update({i: state}))
     monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda s: states.update({0: s, 1: s}))
