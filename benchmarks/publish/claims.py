@@ -65,6 +65,22 @@ _WARM_UP = {
 }
 _NORM = {"lenet-l2": (10.8, 9.7), "fashion-mnist-resnet-20-l2": (7.6, 7.3)}
 
+SUBJECTS = {
+    "Table 1": "image classification",
+    "Table 2": "few-shot classification",
+    "Table 3": "emotion in dialogue, on licence-restricted data",
+    "Table 4": "speech commands",
+    "Table 5": "graphs",
+    "Table 6": "momentum",
+    "Table 7": "warm-up",
+    "Table 8": "the squared distance",
+    "Figure 5": "GANs",
+    "Figure 7": "batch size",
+    "Figure 8": "Adam",
+    "Figure 9": "the period",
+    "Figure 10": "the term in place of momentum",
+}
+
 CLAIMS = [
     *_table(1, "error", _IMAGES),
     *_table(2, "accuracy", _FEW_SHOT),

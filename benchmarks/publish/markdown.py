@@ -25,12 +25,22 @@ def difference(row: Row, style: str) -> str:
     return (f"**{text}**" if row.verdict in ("better", "worse") else text) + failure_note(row)
 
 
+def span(values: Iterable[float], style: str) -> str:
+    """From the least to the greatest, or one figure if they look the same."""
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(f"{value:{style}}" for value in (ordered[0], ordered[-1])))
+
+
 def filled(page: str, parts: Mapping[str, str]) -> str:
-    """The page with new text between each ``<!-- name -->`` and ``<!-- /name -->``."""
+    """The page with new text between each ``<!-- name -->`` and ``<!-- /name -->``.
+
+    Markers that begin a line hold a block. Those within a line hold part of a sentence.
+    """
     for name, text in parts.items():
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+        edge = "\n" if f"\n{start}" in f"\n{page}" else ""
         page, places = re.subn(
-            f"{start}.*?{end}", lambda _: f"{start}\n{text}\n{end}", page, flags=re.S
+            f"{start}.*?{end}", lambda _: f"{start}{edge}{text}{edge}{end}", page, flags=re.S
         )
         if places != 1:
             raise ValueError(f"The page needs exactly one place for {start} ... {end}.")

@@ -9,7 +9,7 @@ from benchmarks.paper.catalogue import WORKLOADS
 from benchmarks.paper.lenet import READINGS
 from benchmarks.publish import scope, verdicts
 from benchmarks.publish.gains import PILOTS, exists, gain_cell, load, plain_cell
-from benchmarks.publish.markdown import difference, table, with_interval
+from benchmarks.publish.markdown import table, with_interval
 from retroopt import Comparison, Row, Run
 from retroopt._compare import figures as drawings
 
@@ -32,9 +32,6 @@ def figures() -> dict[str, Figure]:
     return {
         "paper-verdicts": verdicts.figure(),
         "momentum-map": drawings.difference_map(momentum.rows),
-        "momentum-angles": drawings.learning_curves(
-            momentum.rows, momentum.runs_of, "angle_term_task"
-        ),
     } | {name: _pictures(name) for name in _PICTURED}
 
 
@@ -93,19 +90,15 @@ def _data_checks() -> str:
 
 
 def _by_momentum(result: Comparison) -> str:
-    def angle(row: Row, name: str) -> str:
-        values = [v for run in result.runs_of(row) for _, v in run.curve(name) if v is not None]
+    def angle(momentum: str, name: str) -> str:
+        runs = result.runs_of(result.row("kappa 2", momentum=momentum, matched=False))
+        values = [value for run in runs for _, value in run.curve(name) if value is not None]
         return f"{fmean(values):.0f}°" if values else "-"
 
-    def cells(plain: Row) -> list[str]:
-        term, control = (result.row(arm, **plain.grid) for arm in ("kappa 2", "control"))
-        start = [plain.grid["momentum"], "matched" if plain.grid["matched"] else "0.1"]
-        differences = [difference(row, ".2f") for row in (term, control)]
-        angles = [angle(term, name) for name in ("angle_term_task", "angle_term_momentum")]
-        return [*start, with_interval(plain.mean, None, ".2f"), *differences, *angles]
+    def cells(momentum: str) -> list[str]:
+        plain = (result.row("plain", momentum=momentum, matched=m).mean for m in (False, True))
+        angles = (angle(momentum, name) for name in ("angle_term_task", "angle_term_momentum"))
+        return [momentum, *(with_interval(mean, None, ".2f") for mean in plain), *angles]
 
-    header = ["momentum", "learning rate", "plain error, %", "kappa 2", "target half"]
-    return table(
-        [*header, "term to task", "term to momentum"],
-        (cells(row) for row in result.rows if row.arm == "plain"),
-    )
+    header = ["momentum", "plain error, %", "at a matched rate", "angle to task", "to momentum"]
+    return table(header, map(cells, dict.fromkeys(row.grid["momentum"] for row in result.rows)))

@@ -19,20 +19,20 @@ def tables() -> dict[str, str]:
 def _controls() -> str:
     """The planned arm's gain on the test nodes is in the table of verdicts."""
 
-    def cells(name: str) -> list[str]:
+    def column(name: str) -> list[str]:
         test, present = load(name), "paper, present"
         spare, last = (
             test.on(metric, "max") for metric in ("spare_accuracy", "latest_test_accuracy")
         )
         control = [gain_cell(row) for row in test.rows if row.arm == "paper, control"] or ["-"]
         others = (r.row(arm) for r in (spare, last) for arm in ("paper, mean", present))
-        return [name, *control, gain_cell(test.row(present)), *map(gain_cell, others)]
+        return [*control, gain_cell(test.row(present)), *map(gain_cell, others)]
 
-    header = ["workload", "target half", "no past"]
-    header += [
+    names = "cora-gcn", "cora-gcn-again", "citeseer-gcn"
+    labels = ["test nodes: target half", "test nodes: no past"] + [
         f"{where}: {arm}" for where in ("spare nodes", "last epoch") for arm in ("paper", "no past")
     ]
-    return table(header, map(cells, ("cora-gcn", "cora-gcn-again", "citeseer-gcn")))
+    return table(["gain", *names], zip(labels, *map(column, names), strict=True))
 
 
 def _map() -> str:

@@ -1,4 +1,4 @@
-"""The tables and pictures of ``docs/smoothness.md``."""
+"""The classification tables and pictures of ``docs/smoothness.md``."""
 
 import json
 import re
@@ -9,19 +9,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.options import RESULTS
-from benchmarks.publish.markdown import difference, table, with_interval
+from benchmarks.publish.markdown import table, with_interval
 from benchmarks.smoothness.__main__ import EPOCHS
 from benchmarks.smoothness.corruptions import NAMES, mean_corruption_error
-from benchmarks.smoothness.losses import COMBINATORIAL, CROSS_ENTROPY, RANDOM_WALK
-from benchmarks.smoothness.retrieval import CHOSEN_BY, SHAPES, best_at_alpha, best_settings
-from benchmarks.smoothness.retrieval import RESULTS as RETRIEVAL
-from benchmarks.smoothness.unseen import TASKS
-from retroopt import Comparison, Row
+from benchmarks.smoothness.losses import COMBINATORIAL, CROSS_ENTROPY
+from retroopt import Comparison
 from retroopt._compare.labels import label
 from retroopt._compare.statistics import mean_interval
 
 _STEM = RESULTS / "smoothness-fashion-mnist"
-_TITLES = {"map_at_r": "MAP@R", "new_class_error": "new-class error", "spread": "spread"}
 _CLASSES = [
     "T-shirt",
     "trouser",
@@ -37,7 +33,7 @@ _CLASSES = [
 
 
 def tables() -> dict[str, str]:
-    return _classification() | {"length": _lengths()} | _retrieval()
+    return _classification() | {"length": _lengths()}
 
 
 def _classification() -> dict[str, str]:
@@ -45,21 +41,21 @@ def _classification() -> dict[str, str]:
         Comparison.load(f"{_STEM}-{p}.json") for p in ("tuning", "losses", "sizes")
     )
     baseline = _errors(losses, CROSS_ENTROPY, "argmax")
-    rows = []
-    for arm in (row.arm for row in losses.rows):
-        for kind in ["argmax"] if arm == CROSS_ENTROPY else ["1-nn", "10-nn", "svc"]:
-            pairs = list(zip(_errors(losses, arm, kind), baseline, strict=True))
-            cells = [_name(arm), kind, _mean([own["test"] for own, _ in pairs], ".2f")]
-            if arm != CROSS_ENTROPY:
-                cells.append(_mean([own["test"] - theirs["test"] for own, theirs in pairs], "+.2f"))
-            if arm != CROSS_ENTROPY and kind != "svc":
-                cells += [
-                    _mean(
-                        [mean_corruption_error(*pair, relative=relative) for pair in pairs], ".0f"
-                    )
-                    for relative in (False, True)
-                ]
-            rows.append(cells + ["-"] * (6 - len(cells)))
+
+    def cells(arm: str) -> list[str]:
+        def error(kind: str) -> str:
+            return f"{fmean(run['test'] for run in _errors(losses, arm, kind)):.2f}"
+
+        if arm == CROSS_ENTROPY:
+            return [arm, error("argmax"), *"----"]
+        pairs = list(zip(_errors(losses, arm, "10-nn"), baseline, strict=True))
+        gaps = [own["test"] - theirs["test"] for own, theirs in pairs]
+        corrupted = (
+            _mean([mean_corruption_error(*pair, relative=relative) for pair in pairs], ".0f")
+            for relative in (False, True)
+        )
+        others = f"{error('1-nn')} / {error('svc')}"
+        return [_name(arm), error("10-nn"), _mean(gaps, "+.2f"), *corrupted, others]
 
     by_size = {row.arm: _errors(sizes, row.arm, "10-nn") for row in sizes.rows}
     slides = next(row.arm for row in losses.rows if _name(row.arm) == COMBINATORIAL)
@@ -68,12 +64,12 @@ def _classification() -> dict[str, str]:
     return {
         "tuned": "; ".join(f"{_name(r.arm)}: `{label(r.tuned)}`" for r in tuning.rows) + ".",
         "losses": table(
-            ["loss", "classifier", "test error, %", "minus cross-entropy", "MCE", "relative MCE"],
-            rows,
+            ["loss", "test error, %", "minus cross-entropy", "MCE", "relative MCE", "1-NN / SVC"],
+            (cells(row.arm) for row in losses.rows),
         ),
         "sizes": table(
-            ["embedding", "10-NN test error, %"],
-            ([name, _mean([run["test"] for run in by_size[name]], ".2f")] for name in ordered),
+            ["output", "10-NN test error, %"],
+            ([name, _mean([run["test"] for run in by_size[name]], ".1f")] for name in ordered),
         ),
     }
 
@@ -101,50 +97,6 @@ def _lengths() -> str:
     if len(results) == 1 and all(row[-1] == "-" for row in rows):  # It would repeat the main table.
         return "Only one length of training has been measured."
     return table(["data", "epochs", "loss", "test error, %", "minus cross-entropy", "spread"], rows)
-
-
-def _retrieval() -> dict[str, str]:
-    parts, alphas = {}, []
-    for task in TASKS:
-        tuning, test = (Comparison.load(RETRIEVAL / f"{task}{p}.json") for p in ("-tuning", ""))
-        best = best_settings(tuning)
-        settings = [
-            f"{own['lr']:g}, {own['shape']:g}" if "lr" in own else "-"
-            for own in (best[row.arm] for row in test.rows)
-        ]
-        parts[task] = _scores(test, ("map_at_r", "new_class_error", "spread"), settings)
-        if not TASKS[task].random_start:
-            report = json.loads((RETRIEVAL / f"{task}-untrained.json").read_text())
-            named = {"precision_at_1": "precision@1"} | _TITLES
-            scores = ", ".join(f"{title} {report[metric]:.1f}" for metric, title in named.items())
-            parts[task] += f"\n\nThe features without training: {scores}."
-        runs = (best_at_alpha(tuning, alpha) for alpha in SHAPES[RANDOM_WALK])
-        cells = (
-            f"{r.history[-1][CHOSEN_BY]:.1f}, {r.history[-1]['precision_at_1']:.1f}" for r in runs
-        )
-        alphas.append([task, *cells])
-    neighbors = Comparison.load(RETRIEVAL / "omniglot-neighbors.json")
-    return parts | {
-        "alpha": table(
-            ["MAP@R, precision@1 at `alpha`", *(f"{a:g}" for a in SHAPES[RANDOM_WALK])], alphas
-        ),
-        "neighbors": _scores(neighbors, ("spread",)),
-    }
-
-
-def _scores(result: Comparison, others: Sequence[str], settings: Sequence[str] = ()) -> str:
-    def mean(row: Row, metric: str) -> str:
-        values = (run.history[-1][metric] for run in result.runs_of(row))
-        return _mean([value for value in values if value is not None], ".1f")
-
-    columns = {
-        "loss": [row.arm for row in result.rows],
-        "precision@1": [mean(row, "precision_at_1") for row in result.rows],
-        f"minus {result.baseline}": [difference(row, ".1f") for row in result.rows],
-        **{_TITLES[metric]: [mean(row, metric) for row in result.rows] for metric in others},
-        **({"`lr`, `shape`": list(settings)} if settings else {}),
-    }
-    return table(list(columns), zip(*columns.values(), strict=True))
 
 
 def _name(arm: str) -> str:
@@ -191,18 +143,18 @@ def _plane() -> Figure:
 
 def _corruptions() -> Figure:
     losses, names = Comparison.load(f"{_STEM}-losses.json"), ["clean", *NAMES]
-    figure = Figure((7, 4.5), layout="constrained")
+    figure = Figure((8.5, 4.5), layout="constrained")
     axes = figure.subplots()
     for row, marker in zip(losses.rows, "os^xD", strict=False):
         runs = _errors(losses, row.arm, "argmax" if row.arm == CROSS_ENTROPY else "10-nn")
         axes.plot(
             [fmean(run[name] for run in runs) for name in names],
-            names,
+            [name.replace("_", " ") for name in names],
             marker,
             label=_name(row.arm),
         )
     axes.set(xlabel="error, %, over five severities")
     axes.invert_yaxis()
     axes.grid(axis="y", alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return figure

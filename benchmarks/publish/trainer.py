@@ -1,4 +1,4 @@
-"""The table of ``docs/trainers.md``."""
+"""The table of ``docs/performance.md`` on ``LookBackTrainer``."""
 
 import json
 from pathlib import Path

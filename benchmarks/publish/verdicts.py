@@ -1,6 +1,7 @@
 """The verdict on each of the paper's claims, as tables and as one picture."""
 
 import json
+from itertools import groupby
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
@@ -8,9 +9,10 @@ from matplotlib.figure import Figure
 from benchmarks.options import RESULTS
 from benchmarks.paper.catalogue import WORKLOADS
 from benchmarks.paper.workload import Workload
-from benchmarks.publish.claims import CLAIMS, Claim
+from benchmarks.publish.claims import CLAIMS, SUBJECTS, Claim
 from benchmarks.publish.gains import Gain, exists, gain_cell, load, plain_cell
-from benchmarks.publish.markdown import table
+from benchmarks.publish.markdown import span, table
+from benchmarks.publish.panels import dot, legend_above, side_by_side
 from retroopt import Comparison, Row
 
 _COLOURS = {"reproduced": "#1b7837", "not reproduced": "#b2182b", "undecided": "#2166ac"}
@@ -43,49 +45,55 @@ def tables() -> dict[str, str]:
     costs = json.loads((RESULTS / "paper-costs.json").read_text())
 
     def decided(claim: Claim, result: Comparison, row: Row) -> list[object]:
-        ours = [row.seeds, plain_cell(result, row), gain_cell(row), verdict(row, claim.gain)]
-        return [*_described(claim), f"+{claim.gain:.2f}" if claim.gain else "-", *ours]
+        reported = "{} → {}".format(*claim.reported) if claim.reported else "better"
+        ours = [plain_cell(result, row), gain_cell(row), row.seeds, verdict(row, claim.gain)]
+        return [claim.setting, reported, *ours]
 
-    def not_run(claim: Claim) -> list[object]:
-        if claim.workload is None:
-            return [*_described(claim), "-", "no loader"]
-        seeds = WORKLOADS[claim.workload].seeds
-        return [*_described(claim), seeds, f"{costs[claim.workload] / 1e12:,.0f}"]
+    def not_run(source: str, claims: list[Claim]) -> list[object]:
+        names = [claim.workload for claim in claims if claim.workload]
+        cost = span((costs[name] / 1e12 for name in names), ",.0f") if names else "no loader"
+        return [source, SUBJECTS[source], len(claims), cost]
 
-    start = ["source", "workload and metric", "the paper"]
+    by_source = groupby(waiting, lambda claim: claim.source)
     return {
         "verdicts": table(
-            [*start, "its gain", "seeds", "our plain", "our gain", "verdict"],
+            ["workload and metric", "the paper", "our plain", "our gain", "seeds", "verdict"],
             (decided(*test) for test in tests),
         ),
-        "not-run": table([*start, "seeds", "TFLOP in a plain run"], map(not_run, waiting)),
+        "not-run": table(
+            ["in the paper", "subject", "claims not run", "TFLOP in a plain run"],
+            (not_run(source, list(claims)) for source, claims in by_source),
+        ),
+    }
+
+
+def headlines() -> dict[str, str]:
+    rows = [test.row for test in _sorted_claims()[0] if test.claim.source == "Table 5"]
+    gains = [gain for gain in map(Gain.of, rows) if gain]
+    return {
+        "graph-gain": span((gain.mean for gain in gains), ".1f"),
+        "graph-verdicts": f"{sum(gain.low > 0 for gain in gains)} of {len(rows)}",
     }
 
 
 def figure() -> Figure:
-    tests, waiting = _sorted_claims()
-    claims = [claim for claim in (*(test.claim for test in tests), *waiting) if claim.gain]
-    rows = {test.claim.setting: test.row for test in tests}
-    picture = Figure((8.5, 1 + 0.22 * len(claims)), layout="constrained")
-    axes = picture.subplots()
-    axes.axvline(0, color="0.6", linewidth=1)
-    gains = [claim.gain or 0 for claim in claims]
-    axes.plot(gains, range(len(claims)), "kD", markersize=4, zorder=3, label="the paper")
-    for place, claim in enumerate(claims):
-        row = rows.get(claim.setting)
-        word = verdict(row, claim.gain) if row else "not run"
-        colour = _COLOURS.get(word, "0.45")
-        if row and (gain := Gain.of(row)):
-            reach = gain.high - gain.mean
-            axes.errorbar(gain.mean, place, xerr=reach, fmt="o", color=colour, capsize=3)
+    tests = [test for test in _sorted_claims()[0] if test.claim.gain]
+    labels = [f"{test.claim.source}: {test.claim.setting}" for test in tests]
+    picture, [axes] = side_by_side([""], labels, row_height=0.32)
+    axes.axvline(0, color="0.5", linewidth=1)
+    gains = [test.claim.gain or 0 for test in tests]
+    axes.plot(gains, range(len(tests)), "kD", markersize=4, zorder=3, label="the paper")
+    for place, (claim, _, row) in enumerate(tests):
+        word = verdict(row, claim.gain)
+        colour = _COLOURS[word]
+        if gain := Gain.of(row):
+            dot(axes, place, gain.mean, gain[1:], colour)
         axes.text(
             1.01, place, word, color=colour, va="center", transform=axes.get_yaxis_transform()
         )
-    axes.set_yticks(range(len(claims)), [f"{c.source}: {c.setting}" for c in claims], fontsize=9)
-    axes.set(ylim=(len(claims) - 0.4, -0.6), xlabel="gain over plain training, in points")
-    axes.grid(axis="y", color="0.93")
-    axes.errorbar([], [], xerr=[], fmt="o", color="0.3", label="ours, with its 95% interval")
-    picture.legend(loc="outside upper center", ncols=2, frameon=False)
+    axes.set_xlabel("gain over plain training, in points")
+    axes.plot([], [], "o-", color="0.4", label="ours, with its 95% interval")
+    legend_above(picture, axes)
     return picture
 
 
@@ -102,8 +110,3 @@ def _sorted_claims() -> tuple[list[Test], list[Claim]]:
                 continue
         waiting.append(claim)
     return tests, waiting
-
-
-def _described(claim: Claim) -> list[str]:
-    reported = "{} → {}".format(*claim.reported) if claim.reported else "better"
-    return [claim.source, claim.setting, reported]

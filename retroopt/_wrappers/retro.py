@@ -47,8 +47,8 @@ class RetroWrapper(Preset):
             softmax, and the squared distance elsewhere, where L1 would move the predicted mean.
         weight: Multiplies the term. 1 is the paper's Eq. 1, which often harms a classifier. At 0
             the past model is not run.
-        period: Steps between snapshots. None leaves them to :meth:`snapshot`. Under 50 it can give
-            a :class:`ShortPeriodWarning`.
+        period: Steps between snapshots, by default 50. None leaves them to :meth:`snapshot`. A
+            shorter period can give a :class:`ShortPeriodWarning`.
         warmup: Steps before the term comes on. Until then, training is bit for bit that of the
             wrapped optimizer.
         activation: What the output stands for: ``"softmax"`` for one class out of many,

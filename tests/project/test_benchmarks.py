@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,6 @@ from benchmarks.paper import __main__ as paper
 from benchmarks.paper.arms import Schedule, paper_arms
 from benchmarks.paper.generation import inception_score
 from benchmarks.paper.workload import at_best_validation
-from benchmarks.publish import __main__ as publish
 from benchmarks.smoothness import __main__ as smoothness
 from benchmarks.smoothness.corruptions import NAMES, mean_corruption_error
 from benchmarks.speed import __main__ as speed
@@ -76,14 +76,30 @@ def test_a_run_can_be_limited_to_some_arms(tmp_path):
         paper.main([*command, "paper"])
 
 
+def weights_of(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
 @pytest.mark.parametrize("name", sorted(set(paper.WORKLOADS) - set(THROUGH_THE_COMMAND)))
 def test_each_other_workload_takes_a_step(name):
     workload = paper.WORKLOADS[name]
     data = workload.generate()
     assert workload.schedule(data).period >= 1
-    arm = "plain" if name.startswith("lenet-baselines") else "control"
-    [report] = workload.train(data, 1, 0, DEFAULT_ARMS[arm], device="cpu")
-    assert report[workload.metric] >= 0
+    wrapped = []
+
+    def wrap(optimizer, model, **options):
+        opt = DEFAULT_ARMS["control"](optimizer, model, **options)
+        wrapped.append((opt, model, weights_of(model)))
+        return opt
+
+    [report] = workload.train(data, 1, 0, wrap, device="cpu")
+    [(opt, model, before)] = wrapped
+    after = weights_of(model)
+    assert opt.steps == 1
+    assert opt.last_term > 0
+    assert after.isfinite().all()
+    assert not torch.equal(after, before)
+    assert math.isfinite(report[workload.metric])
 
 
 def test_the_smoothness_benchmark(tmp_path):
@@ -97,11 +113,6 @@ def test_the_speed_benchmark(tmp_path):
     parts = ["mlp", "logits", "smoothness", "long-run", "compare"]
     speed.main([*parts, "--quick", "--out", str(tmp_path)])
     assert list(json.loads((tmp_path / "speed-cpu.json").read_text())) == ["hardware", *parts]
-
-
-def test_the_docs_show_the_committed_results():
-    for path, text in publish.pages().items():
-        assert path.read_text(encoding="utf-8") == text, "Run python -m benchmarks.publish."
 
 
 def test_the_loops_by_hand_compute_our_terms():

@@ -1,5 +1,6 @@
 """Every example runs as printed, and the docs point at things that exist."""
 
+import ast
 import re
 import runpy
 from pathlib import Path
@@ -8,10 +9,13 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import BertConfig, BertModel, BertTokenizer
 
+import retroopt
+import retroopt.transformers
 from tests import helpers as h
 
-PAGES = [h.ROOT / "README.md", *sorted((h.ROOT / "docs").glob("*.md"))]
-EXAMPLES = h.ROOT / "docs" / "examples"
+DOCS = h.ROOT / "docs"
+PAGES = [h.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+EXAMPLES = DOCS / "examples"
 
 
 def code_of(page):
@@ -89,15 +93,38 @@ def test_lenet_on_fashion_mnist():
 
 def test_each_row_of_the_compatibility_table_names_real_tests():
     source = "".join(file.read_text() for file in (h.ROOT / "tests").rglob("test_*.py"))
-    table = (h.ROOT / "docs" / "setups.md").read_text().split("\n\n")[2].splitlines()[2:]
-    assert len(table) > 20
-    for row in table:
-        names = re.findall(r"`(\w+)`", row.split("|")[-2])
-        assert names
+    table = (DOCS / "setups.md").read_text().split("| set-up | works |")[1].split("\n\n")[0]
+    rows = table.strip().splitlines()[1:]
+    assert len(rows) > 20
+    for row in rows:
+        names = re.search("<!-- (.+) -->", row)[1].split(", ")
         assert all(f"def {name}(" in source for name in names), row
+
+
+def anchors_of(page):
+    """As a repository's browser makes them. The site's build checks its own."""
+    headings = re.findall("^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^- \[`(\w+)`\]", (DOCS / "reference.md").read_text(), re.M)
+    public = [*retroopt.__all__, *retroopt._OPTIONAL, *retroopt.transformers.__all__]
+    assert sorted(listed) == sorted(public)
+
+
+def test_the_faq_quotes_real_messages():
+    trees = (ast.parse(file.read_text()) for file in (h.ROOT / "retroopt").rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = re.findall('^### "(.*)"$', (DOCS / "faq.md").read_text(), re.M)
+    assert quoted
+    assert [message for message in quoted if message not in strings] == []
