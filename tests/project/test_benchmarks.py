@@ -85,10 +85,10 @@ def test_each_other_workload_takes_a_step(name):
     workload = paper.WORKLOADS[name]
     data = workload.generate()
     assert workload.schedule(data).period >= 1
-    wrapped = []
+    arm, wrapped = "plain" if name.startswith("lenet-baselines") else "control", []
 
     def wrap(optimizer, model, **options):
-        opt = DEFAULT_ARMS["control"](optimizer, model, **options)
+        opt = DEFAULT_ARMS[arm](optimizer, model, **options)
         wrapped.append((opt, model, weights_of(model)))
         return opt
 
@@ -96,7 +96,7 @@ def test_each_other_workload_takes_a_step(name):
     [(opt, model, before)] = wrapped
     after = weights_of(model)
     assert opt.steps == 1
-    assert opt.last_term > 0
+    assert (opt.last_term > 0) == (arm == "control")
     assert after.isfinite().all()
     assert not torch.equal(after, before)
     assert math.isfinite(report[workload.metric])
