@@ -1,43 +1,61 @@
 """A constant sparse matrix whose products are quick to differentiate."""
 
-import warnings
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Sparse:
-    """torch would transpose the matrix at each backward pass, which takes most of an epoch.
+class _Pattern(NamedTuple):
+    """As in CSR: each entry's column, and where each row starts and the last one ends."""
 
-    Attributes:
-        rows: The matrix, as CSR.
-        columns: Its transpose, as CSR, with positions among the matrix's values for values.
-    """
-
-    rows: Tensor
     columns: Tensor
+    starts: Tensor
+
+    def times(self, values: Tensor, dense: Tensor) -> Tensor:
+        return F.embedding_bag(
+            self.columns,
+            dense.detach().contiguous(),
+            self.starts,
+            mode="sum",
+            per_sample_weights=values,
+            include_last_offset=True,
+        )
+
+
+class Sparse(NamedTuple):
+    """torch would transpose the matrix at each backward pass, which takes most of an epoch."""
+
+    values: Tensor
+    pattern: _Pattern
+    transposed: _Pattern
+    order: Tensor
+    """Where each entry of the transpose is among the values."""
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Sparse":
         entries = matrix.to_sparse().coalesce()
-        order = torch.arange(len(entries.values()), device=matrix.device)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # CSR is "in beta".
-            rows = entries.to_sparse_csr()
-            return cls(rows, _with_values(rows, order).to_sparse_coo().t().to_sparse_csr())
+        rows, columns = entries.indices()
+        ordered, order = columns.sort(stable=True)
+        row_starts, column_starts = (
+            torch.searchsorted(each, torch.arange(size + 1))
+            for each, size in zip((rows, ordered), matrix.shape, strict=True)
+        )
+        patterns = _Pattern(columns, row_starts), _Pattern(rows[order], column_starts)
+        return cls(entries.values(), *patterns, order)
+
+    @property
+    def width(self) -> int:
+        return len(self.transposed.starts) - 1
 
     def to(self, device: str) -> "Sparse":
-        return type(self)(self.rows.to(device), self.columns.to(device))
+        own, transposed = (_Pattern(*(x.to(device) for x in pattern)) for pattern in self[1:3])
+        return Sparse(self.values.to(device), own, transposed, self.order.to(device))
 
     def dropout(self, p: float, training: bool) -> "Sparse":
         """As on the dense matrix, whose zeros would stay zero."""
-        if not training or not p:
-            return self
-        return replace(self, rows=_with_values(self.rows, F.dropout(self.rows.values(), p)))
+        return self._replace(values=F.dropout(self.values, p, training))
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         product: Tensor = _Product.apply(self, dense)
@@ -48,25 +66,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, matrix: Sparse, dense: Tensor) -> Tensor:
         context.matrix = matrix
-        return _times(matrix.rows, matrix.rows.values(), dense)
+        return matrix.pattern.times(matrix.values, dense)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        rows, columns = context.matrix.rows, context.matrix.columns
-        return None, _times(columns, rows.values().index_select(0, columns.values()), gradient)
-
-
-def _times(pattern: Tensor, values: Tensor, dense: Tensor) -> Tensor:
-    return F.embedding_bag(
-        pattern.col_indices(),
-        dense.detach().contiguous(),
-        pattern.crow_indices(),
-        mode="sum",
-        per_sample_weights=values,
-        include_last_offset=True,
-    )
-
-
-def _with_values(pattern: Tensor, values: Tensor) -> Tensor:
-    indices = pattern.crow_indices(), pattern.col_indices()
-    return torch.sparse_csr_tensor(*indices, values, pattern.shape, check_invariants=False)
+        matrix = context.matrix
+        return None, matrix.transposed.times(matrix.values.index_select(0, matrix.order), gradient)

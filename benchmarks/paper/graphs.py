@@ -53,7 +53,7 @@ def _train(
 ) -> Reports:
     graph, labels, parts = nodes.to(device)
     train = parts.pop("train")
-    model = network(graph.features.rows.shape[1], int(labels.max()) + 1, **sizes).to(device)
+    model = network(graph.features.width, int(labels.max()) + 1, **sizes).to(device)
     adam = torch.optim.Adam(model.parameters(), lr, weight_decay=weight_decay, fused=True)
     opt, criterion = wrap(adam, model), partial(F.cross_entropy, label_smoothing=label_smoothing)
 

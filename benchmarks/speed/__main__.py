@@ -27,7 +27,7 @@ _LONG_RUNS = ("retro step()", "distill memory loss()")
 
 
 def parts(device: torch.device, budget: float, quick: bool) -> dict[str, Callable[[], Any]]:
-    names = [arm for arm in arms.ARMS if not (quick and arm.endswith(("compiled", "10M")))]
+    names = arms.QUICK_TO_BUILD if quick else list(arms.ARMS)
     shapes, length = (_SMOOTHNESS_SHAPES[:1], 20) if quick else (_SMOOTHNESS_SHAPES, 100_000)
     return {
         **{name: partial(steps.measure, name, names, device, budget) for name in WORKLOADS},

@@ -89,9 +89,8 @@ def _ours(wrapper: Any, bench: Bench, *, own_loop: bool = False, **settings: Any
     settings |= {"period": None} if periodic else {}
     opt = wrapper(bench.optimizer_to_wrap(), bench.model, **settings)
     batches: list[dict[str, Tensor]] = [{}]
-    if isinstance(
-        opt.memory, int
-    ):  # Scattered over the table, and revisited, so that samples have a past.
+    if isinstance(opt.memory, int):
+        # Scattered over the table, and revisited, so that samples have a past.
         order = torch.randperm(opt.memory, device=bench.labels.device)
         batches = [{"index": order.roll(i)[: len(bench.labels)].clone()} for i in (0, 7, 15)]
     turn = 0
@@ -132,3 +131,4 @@ ARMS: dict[str, Callable[[Bench], Arm]] = {
     "weight=0 loss()": partial(_retro, weight=0.0, own_loop=True),
     "distill warm-up": partial(_distill, warmup=_NEVER),
 }
+QUICK_TO_BUILD = [name for name in ARMS if not name.endswith(("compiled", "10M"))]

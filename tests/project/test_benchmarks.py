@@ -1,5 +1,4 @@
 import json
-import math
 from dataclasses import replace
 
 import pytest
@@ -14,11 +13,11 @@ from benchmarks.smoothness import __main__ as smoothness
 from benchmarks.smoothness.corruptions import NAMES, mean_corruption_error
 from benchmarks.speed import __main__ as speed
 from benchmarks.speed import arms, timing
-from retroopt import DEFAULT_ARMS, Comparison, distillation_loss, retrospective_loss
+from retroopt import Comparison, distillation_loss, retrospective_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# One of each model and method, through the command. The others differ in their data or size.
+# One of each model and method, through the command. Each takes a step in tests/devices.
 THROUGH_THE_COMMAND = [
     *("fashion-mnist-lenet", "spoken-digits-lenet", "lenet-screen", "ablation-optimizer"),
     *("cora-gcn", "citeseer-arma", "omniglot-protonet-conv4", "omniglot-baseline++-conv4"),
@@ -74,32 +73,6 @@ def test_a_run_can_be_limited_to_some_arms(tmp_path):
     assert result.row("paper, sum").settings["norm"] == "l1"  # Not regression's default.
     with pytest.raises(ValueError, match=r"no arm 'paper'\. Choose from .*'paper, sum'"):
         paper.main([*command, "paper"])
-
-
-def weights_of(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
-
-
-@pytest.mark.parametrize("name", sorted(set(paper.WORKLOADS) - set(THROUGH_THE_COMMAND)))
-def test_each_other_workload_takes_a_step(name):
-    workload = paper.WORKLOADS[name]
-    data = workload.generate()
-    assert workload.schedule(data).period >= 1
-    arm, wrapped = "plain" if name.startswith("lenet-baselines") else "control", []
-
-    def wrap(optimizer, model, **options):
-        opt = DEFAULT_ARMS[arm](optimizer, model, **options)
-        wrapped.append((opt, model, weights_of(model)))
-        return opt
-
-    [report] = workload.train(data, 1, 0, wrap, device="cpu")
-    [(opt, model, before)] = wrapped
-    after = weights_of(model)
-    assert opt.steps == 1
-    assert (opt.last_term > 0) == (arm == "control")
-    assert after.isfinite().all()
-    assert not torch.equal(after, before)
-    assert math.isfinite(report[workload.metric])
 
 
 def test_the_smoothness_benchmark(tmp_path):

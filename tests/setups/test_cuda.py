@@ -66,6 +66,38 @@ def test_a_memory_on_the_host(kind):
     h.assert_same(h.train(opt, model, on_gpu(batches)), h.train_reference(literal, batches))
 
 
+@h.each_memory
+@h.each_form
+def test_a_loaders_index_on_the_host_with_a_memory_on_the_gpu(kind, form):
+    model, batches = h.make_model(), h.make_batches(9)
+    literal, opt = h.reference(kind, model), h.wrap(kind, model.cuda())
+    as_loaded = [(index.pin_memory(), x.cuda(), y.cuda()) for index, x, y in batches]
+    h.train(opt, model, as_loaded[:2], form)
+    with no_syncs():
+        h.train(opt, model, as_loaded[2:], form)
+    h.assert_same(model, h.train_reference(literal, batches))
+
+
+@h.each_snapshot
+@h.each_form
+def test_data_parallel_moves_the_inputs(kind, form):
+    model, batches = h.make_model(), h.make_batches(6)
+    literal, parallel = h.reference(kind, model), nn.DataParallel(model.cuda())
+    h.train(h.wrap(kind, parallel), parallel, [(i, x, y.cuda()) for i, x, y in batches], form)
+    h.assert_same(model, h.train_reference(literal, batches))
+
+
+def test_validation_under_reduce_overhead():
+    model, opt, then = aged(lambda: nn.Sequential(nn.Linear(5, 3), nn.Tanh()).cuda())
+    x, graphed = X.cuda(), torch.compile(lambda net, x: net(x), mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(3):  # To warm up, to record and to replay.
+            live = graphed(model.eval(), x)
+            torch.testing.assert_close(opt.past(lambda net: graphed(net, x)), then(x))
+            torch.testing.assert_close(live, model(x))
+    torch.compiler.reset()
+
+
 @h.each_kind
 @h.each_form
 def test_no_syncs_after_the_first_steps(kind, form):

@@ -1,0 +1,1 @@
+"""Check the library on an accelerator, and time it there."""
