@@ -3,24 +3,22 @@
 import gc
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
-from operator import attrgetter, itemgetter
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+from torch.nn.parameter import is_lazy
 
 from retroopt import _torch_internals as internals
 from retroopt._replay import randomness, sharding
 from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS
 
 _traits = attrgetter("dtype", "device", "shape", "requires_grad")
-_tables = itemgetter(CHILDREN, PARAMETERS, BUFFERS)
-_WITHOUT_VALUES = (type(None), UninitializedParameter, UninitializedBuffer)
+_PLAIN = (Tensor, nn.Parameter)
 _PARALLEL = (nn.DataParallel, DistributedDataParallel)
 _FABRIC_CHILD = "_forward_module"
 
@@ -92,20 +90,19 @@ class Layout:
             "plain": {},
         }
 
-    def _sign(self) -> tuple[object, ...]:
-        """It runs at every step, so the loops are left to built-in functions."""
-        children, parameters, buffers = zip(*map(_tables, map(vars, self.modules)), strict=True)
-        names = list(chain.from_iterable(chain(children, parameters, buffers)))
-        weights = list(_members(parameters))
-        tensors = [*weights, *_members(buffers)]
-        kinds = list(map(type, tensors))
-        made = {kind for kind in set(kinds) if not issubclass(kind, _WITHOUT_VALUES)}
-        traits = [_traits(x) for x in tensors if type(x) in made]
-        return names, list(_members(children)), list(map(id, weights)), kinds, traits
-
-
-def _members(tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
-    return chain.from_iterable(map(dict.values, tables))
+    def _sign(self) -> list[object]:
+        signature: list[object] = []
+        for module in self.modules:
+            own = module.__dict__
+            if own[CHILDREN]:
+                signature += own[CHILDREN].items()
+            for name, x in own[PARAMETERS].items():
+                if x is not None:
+                    signature += (name, id(x), (type(x) not in _PLAIN and is_lazy(x)) or _traits(x))
+            for name, x in own[BUFFERS].items():
+                if x is not None:
+                    signature += (name, (type(x) not in _PLAIN and is_lazy(x)) or _traits(x))
+        return signature
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -2,9 +2,11 @@
 
 import gc
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, cast
 
 import torch
@@ -62,11 +64,11 @@ class PastModel:
     ) -> Any:
         """``is_present`` says that ``tensors`` are a copy of the live ones."""
         captured = reachable([closure], objects=2, depth=4)
-        kind = (train, wants_logits, *(_code_of(x) for x in captured if callable(x)))
+        kind = (train, wants_logits, *map(_code_of, filter(callable, captured)))
         blanks = {} if is_present or train else self._eval_state
         if is_new := kind not in self._operators:
             modules = (x for x in reachable([closure], objects=4) if isinstance(x, nn.Module))
-            self._findings.other_modules.update(dict.fromkeys(modules, True))
+            self._findings.other_modules.update(map(weakref.ref, modules))
         replay = Replay(self._layout, tensors, self._findings, salt, captured)
         if is_new:
             result = self._rehearse(replay, closure, train, wants_logits)
@@ -232,6 +234,7 @@ def _holds_nan(result: object) -> bool:
 
 def _code_of(function: Any) -> object:
     """What a callable does, apart from the data that it does it to."""
-    if type(function).__module__ == "operator":
+    kind = type(function)
+    if kind.__module__ == "operator":
         return tuple(name for name in gc.get_referents(function) if isinstance(name, str))
-    return getattr(function, "__code__", None) if inspect.isroutine(function) else type(function)
+    return getattr(function, "__code__", None) if kind in (FunctionType, MethodType) else kind

@@ -1,5 +1,6 @@
 """The past pass: run a closure on the live module with other weights."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -33,7 +34,7 @@ class Findings:
         self.written = WeakIdKeyDictionary()
         """The live tensors, too large to copy unasked, that a pass changes in place."""
         self.generators: set[randomness.Stream] = set()
-        self.other_modules = WeakIdKeyDictionary()
+        self.other_modules: set[weakref.ref[nn.Module]] = set()
         self.input_device: torch.device | None = None
         """Set if the model counts on DDP or DataParallel, which the pass goes around, for this."""
 
@@ -50,7 +51,8 @@ class Replay:
         captured: list[Any],
     ) -> None:
         self.layout, self.findings, self._tensors, self._salt = layout, findings, tensors, salt
-        self._others = [x for x in (*captured, *findings.other_modules) if isinstance(x, nn.Module)]
+        known = [reference() for reference in findings.other_modules]
+        self._others = [x for x in captured + known if isinstance(x, nn.Module)]
         self.stand_ins: dict[int, tuple[Any, Any]] = {}
         """By id, each live tensor or array that the latest pass could reach, with its stand-in."""
         self.exposed: list[tuple[Tensor, int]] = []
