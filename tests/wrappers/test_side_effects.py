@@ -310,6 +310,20 @@ def test_what_the_user_sets_reaches_the_past():
     assert_past(opt, then, forward)
 
 
+def test_an_attribute_that_comes_to_need_a_guard():
+    model, opt, _ = aged(small)
+    model[0].total = 0
+
+    def counting(net):
+        net[0].total += 1
+        return net(X)
+
+    opt.past(counting), opt.past(counting)
+    model[0].total = torch.tensor(0)
+    opt.past(counting)
+    assert model[0].total == 0
+
+
 def good(x, net):
     return net(x)
 
