@@ -109,12 +109,10 @@ def test_a_pass_too_short_to_gain_is_not_compiled():
 
 
 def test_the_past_pass_stays_out_of_the_users_cuda_graphs(monkeypatch):
-    def with_one_output_buffer(graph, inputs):  # As a CUDA graph has.
-        buffer = torch.empty(8, 3)
+    def with_one_output_buffer(graph, inputs):  # torch's CUDA graphs share their memory.
         return lambda *inputs: [buffer.copy_(graph(*inputs)[0])]
 
-    model, opt, then = aged(small)
-    model.eval()  # The past pass then meets the guards of the live pass's graph.
+    (model, opt, then), buffer = aged(small), torch.empty(8, 3)
     forward = torch.compile(lambda net: net(X), backend=with_one_output_buffer)
     monkeypatch.setattr(internals, "replays_cuda_graphs", lambda: True)
     with torch.no_grad():
