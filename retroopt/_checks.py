@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from retroopt._torch_internals import in_func_transform
+
 T = TypeVar("T")
 
 
@@ -104,8 +106,9 @@ def value_range(tensor: Tensor, *, may_sync: bool) -> tuple[float, float] | None
     tensor = torch.func.debug_unwrap(tensor)  # Under vmap, look at the whole batch.
     if tensor.numel() == 0:
         return None
-    if tensor.ndim == 1 and tensor.numel() <= 128 and not tensor.is_floating_point():
-        # One call into torch instead of three.
+    few = tensor.ndim == 1 and tensor.numel() <= 128 and not tensor.is_floating_point()
+    # One call into torch instead of three. Under torch.func, torch 2.7 cannot list a tensor.
+    if few and not in_func_transform():
         values = tensor.tolist()
         return min(values), max(values)
     least, greatest = tensor.detach().aminmax()

@@ -88,7 +88,7 @@ def test_adapters_get_the_term_and_resume_exactly(adapter, tmp_path):
     batch = task.batch(torch.arange(8))
     logits = task.model()(**batch).logits[:, :-1][:, -t.LENGTH :]
     labels = batch["labels"][:, -logits.shape[1] :]
-    p = logits.softmax(-1)[labels != -100].gather(1, labels[labels != -100, None])
+    p = logits.softmax(-1)[labels != -100].gather(1, labels[labels != -100][:, None])
     share = t.logged(whole, "term")[0] / t.logged(whole, "loss")[0]
     torch.testing.assert_close(share, (0.2 - 0.2 * p).sum() / -p.log().sum(), rtol=1e-3, atol=0)
 
