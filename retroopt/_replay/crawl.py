@@ -50,7 +50,8 @@ def reachable(roots: Iterable[object], *, objects: int, depth: int = 7) -> list[
                 if (kind := type(value)) in ATOMS or id(value) in found:
                     continue
                 found[id(value)] = value
-                if (parts := _parts_of(kind)) and budget >= parts.cost:
+                parts = _parts_of(kind)  # type: ignore[arg-type]
+                if parts and budget >= parts.cost:
                     level.append((parts.read(value), budget - parts.cost))
         if not level:
             break

@@ -45,12 +45,16 @@ def test_the_papers(name):
     assert math.isfinite(report[workload.metric])
 
 
+FIRST_TASKS = {arm: name for name in reversed(TASKS) for arm in entrants(TASKS[name])}
+
+
 @pytest.mark.parametrize("name", TASKS)
 def test_the_contests(name):
+    """Every task with a method of ours, and every method on one task."""
     task = TASKS[name]
-    problem, methods = task.problem(None), list(entrants(task).values())
-    every = name in ("digits-20-wrong", "noisy-news")  # Between them, these have all the methods.
-    for method, strengths in methods if every else methods[1:2]:
+    problem, methods = task.problem(None), entrants(task)
+    for arm in {list(methods)[1], *(arm for arm in methods if FIRST_TASKS[arm] == name)}:
+        method, strengths = methods[arm].method, methods[arm].strengths
         settings = {"lr": 0.01, "schedule": "cosine", "weight_decay": 0.01, "device": "meta"}
         run = contest.steps(
             task, problem, 0, method, strength=max(strengths, default=0), **settings
