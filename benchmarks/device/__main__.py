@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -89,13 +90,13 @@ def _cuda_tests() -> None:
 
 def _overheads(name: str, names: list[str], device: torch.device, budget: float) -> dict[str, str]:
     """Each arm's time over the plain step's, with its 95% interval."""
-    result = steps.measure(name, names, device, budget)
-    ratios = {arm: row["to_plain"] for arm, row in result["arms"].items()}
+    times, _ = steps.timed(steps.bench_for(name, device), names, budget)
+    ratios = {arm: timing.paired_ratio(own, times["plain"]) for arm, own in times.items()}
     overheads = {
         arm: "{:+.1%} [{:+.1%}, {:+.1%}]".format(*(ratio - 1 for ratio in three))
         for arm, three in ratios.items()
     }
-    return overheads | {"plain": f"{1000 * result['plain_seconds']:.2f} ms"}
+    return overheads | {"plain": f"{1000 * median(times['plain']):.2f} ms"}
 
 
 if __name__ == "__main__":

@@ -19,11 +19,13 @@ PERIOD = 50
 _PRODUCTS = re.compile(r"aten::(add|b|badd|baddb)?mm|.*(conv|rnn_layer|flash_attention).*")
 
 
-def measure(name: str, arm_names: list[str], device: torch.device, budget: float) -> dict[str, Any]:
+def timed(
+    bench: arms.Bench, arm_names: list[str], budget: float
+) -> tuple[dict[str, list[float]], dict[str, float]]:
+    """For each arm that fits, the seconds of a step in each round, and of its first four steps."""
     warnings.simplefilter("ignore", ShortPeriodWarning)
     torch.compiler.reset()
-    bench = bench_for(name, device)
-    classes = bench.labels.max()
+    classes, device = bench.labels.max(), bench.labels.device
     too_large = "memory" if classes > 10_000 else "10M" if classes > 100 else None
     arm_names = [arm for arm in arm_names if not (too_large and too_large in arm)]
     built = {arm: arms.ARMS[arm](bench) for arm in arm_names}
@@ -34,9 +36,14 @@ def measure(name: str, arm_names: list[str], device: torch.device, budget: float
         if refresh is not None:
             share = median(timing.seconds(refresh, device) for _ in range(5)) / PERIOD
             times[arm] = [step + share for step in times[arm]]
+    return times, start_up
 
+
+def measure(name: str, arm_names: list[str], device: torch.device, budget: float) -> dict[str, Any]:
+    bench = bench_for(name, device)
+    times, start_up = timed(bench, arm_names, budget)
     results = {}
-    for arm in built:
+    for arm in times:
         by_hand = f"{arm.split()[0]} by hand"
         results[arm] = {
             "to_plain": timing.paired_ratio(times[arm], times["plain"]),

@@ -33,7 +33,8 @@ class AngleLog:
         if opt.state.get(weights[0], {}).get("momentum_buffer") is not None:
             directions["momentum"] = tuple(opt.state[w]["momentum_buffer"] for w in weights)
 
-        vectors = {k: nn.utils.parameters_to_vector(v).double() for k, v in directions.items()}
+        joined = nn.utils.parameters_to_vector
+        vectors = {k: joined(v).cpu().double() for k, v in directions.items()}  # MPS lacks float64.
         for (first, a), (second, b) in itertools.combinations(vectors.items(), 2):
             cosine = (a @ b / (a.norm() * b.norm())).clamp(-1, 1).item()
             if math.isfinite(cosine):
