@@ -38,6 +38,8 @@ class PastModel:
         self._eval_state: dict[Attribute, Any] = {}
         """What only a pass in eval mode sets up from the weights, with its value until then."""
         self._compiled: Callable[[ForwardClosure, nn.Module], Any] | None = None
+        self._moving_forward: Callable[..., Any] | None = None
+        """For a model whose inputs DDP or DataParallel moves, since the pass goes around those."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PastModel, ()  # A copy rehearses anew.
@@ -47,6 +49,7 @@ class PastModel:
             return
         self._layout = layout
         self._operators.clear()
+        self._moving_forward = None
         self._at_first = {m: self._at_first.get(m) or _blanks(m) for m in layout.modules}
         self._eval_state = {a: v for a, v in self._eval_state.items() if a[0] in self._at_first}
 
@@ -99,8 +102,8 @@ class PastModel:
     def _in_mode(self, train: bool, closure: ForwardClosure, net: nn.Module) -> Any:
         for module in () if train else self._layout.with_own_train:
             module.train(False)
-        if (device := self._findings.input_device) is not None:
-            vars(net)["forward"] = partial(internals.call_on_device, device, net.forward)
+        if self._moving_forward:
+            vars(net)["forward"] = self._moving_forward
         return closure(net)
 
     def _rehearse(self, replay: Replay, closure: ForwardClosure, train: bool, logits: bool) -> Any:
@@ -134,9 +137,10 @@ class PastModel:
                 continue
             except RuntimeError:
                 # Only on failure: a call from inside DDP's forward has its inputs left alone.
-                if self._findings.input_device or not (device := input_device(modules[0])):
+                if self._moving_forward or not (device := input_device(modules[0])):
                     raise
-                self._findings.input_device = device
+                forward = self._layout.net.forward
+                self._moving_forward = partial(internals.call_on_device, device, forward)
         if renewed:
             self._refuse_carried_state(replay, closure, train, renewed, result)
         # A live pass in eval mode may have set things up already, and left this one nothing to do.

@@ -35,8 +35,6 @@ class Findings:
         """The live tensors, too large to copy unasked, that a pass changes in place."""
         self.generators: set[randomness.Stream] = set()
         self.other_modules: set[weakref.ref[nn.Module]] = set()
-        self.input_device: torch.device | None = None
-        """Set if the model counts on DDP or DataParallel, which the pass goes around, for this."""
 
 
 class Replay:
