@@ -117,7 +117,10 @@ def _copy(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
 def _put_buffers(layout: Layout, past: Mapping[str, Tensor]) -> None:
     """As new tensors, since a live one may be an expanded view, or be resized in the block."""
     with torch.inference_mode(False):
-        new = {n: past[n].to(x, copy=True) for n, x in layout.buffers().items() if n in past}
+        new = {
+            name: past[name].to(live, copy=True) if name in past else internals.copy_on_write(live)
+            for name, live in layout.buffers().items()
+        }
     layout.place(new)
 
 

@@ -19,7 +19,7 @@ from retroopt._replay.replay import SMALL
 FEW_FROZEN = 1 << 22
 """Frozen parameters can move too, as an averaged codebook does. Up to this many values are copied
 in case. More are watched by checksum, and copied once they are seen to move. The same goes for
-large buffers, in which a quantised model keeps its weights."""
+the buffers in which a quantised model keeps its weights."""
 
 
 class SavedWeights:
@@ -52,7 +52,7 @@ class SavedWeights:
     def fit(self, past: Mapping[str, Tensor]) -> None:
         """Start from these tensors. What they lack has no past but the present."""
         layout, few = self.layout, self._few_frozen()
-        frozen = layout.frozen | self._bulky_buffers()
+        frozen = layout.frozen | self._packed_buffers()
         with torch.inference_mode(False), torch.no_grad():
             self.tensors = {
                 name: _fitted(past.get(name), live.detach(), self._dtype(name, live))
@@ -67,7 +67,7 @@ class SavedWeights:
         self._move(self.layout.buffers(), 0.0)
 
     def notice_moves(self) -> None:
-        frozen = self._plain_frozen() | self._bulky_buffers()
+        frozen = self._plain_frozen() | self._packed_buffers()
         watched = {n: x for n, x in frozen.items() if n not in self.tensors and not x.is_meta}
         if not watched:
             return
@@ -80,7 +80,7 @@ class SavedWeights:
 
     def split(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """To save: the tensors that any wrapper of this model has, and the frozen that moved."""
-        frozen, few = self._plain_frozen() | self._bulky_buffers(), self._few_frozen()
+        frozen, few = self._plain_frozen() | self._packed_buffers(), self._few_frozen()
         usual = {name: past for name, past in self.tensors.items() if name not in frozen}
         kept = ((name, past) for name, past in self.tensors.items() if name in frozen)
         return usual, {n: t for n, t in kept if n not in few or t.is_meta or (t != few[n]).any()}
@@ -90,7 +90,7 @@ class SavedWeights:
         if state is None or not state["taken"]:
             return {}
         tensors, live = {**state["tensors"], **state["frozen"]}, self.follow().tensors()
-        if lost := (set(state["names"]) ^ set(state["tensors"])) - self._bulky_buffers().keys():
+        if lost := (set(state["names"]) ^ set(state["tensors"])) - self._packed_buffers().keys():
             raise ValueError(f"its snapshot is incomplete at {sorted(lost)}")
         if unknown := sorted(set(tensors) - self.layout.names):
             raise ValueError(f"its snapshot holds {unknown}, which this model lacks")
@@ -135,14 +135,16 @@ class SavedWeights:
         frozen = self._plain_frozen()
         return frozen if sum(p.numel() for p in frozen.values()) <= FEW_FROZEN else {}
 
-    def _bulky_buffers(self) -> dict[str, Tensor]:
-        large = {
+    def _packed_buffers(self) -> dict[str, Tensor]:
+        """A quantised model's weights. A mask or a queue has another type, or a trained weight."""
+        packed = {
             name: buffer
             for name, buffer in self.layout.buffers().items()
-            if buffer.numel() > SMALL and buffer.layout is torch.strided
-            if type(buffer) is Tensor and not (buffer.is_complex() or buffer.is_quantized)
+            if buffer.dtype in (torch.int8, torch.int32) and buffer.numel() > SMALL
+            if type(buffer) is Tensor and buffer.layout is torch.strided
+            if not any(p.requires_grad for p in self.layout.owner_of(name).parameters())
         }
-        return large if sum(buffer.numel() for buffer in large.values()) > FEW_FROZEN else {}
+        return packed if sum(buffer.numel() for buffer in packed.values()) > FEW_FROZEN else {}
 
     def _dtype(self, name: str, live: Tensor) -> torch.dtype:
         blends = self.averaged and name in self.layout.parameters and live.is_floating_point()

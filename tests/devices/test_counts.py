@@ -48,7 +48,7 @@ def test_a_step_adds_the_same_work_at_any_depth(counts, name, form):
 
 def test_the_checksums_of_a_quantised_model_are_one_read(counts):
     model = checks.network(DEVICE, 4)
-    for layer in model[:-1:3]:
+    for layer in model[2::3]:
         layer.register_buffer("packed", torch.zeros(3 << 20, dtype=torch.int8, device=DEVICE))
     opt = DistillWrapper(torch.optim.SGD(model.parameters(), 0.1), model, weight=0)
     opt.step()

@@ -134,30 +134,46 @@ def test_among_many_frozen_parameters_only_those_that_move_are_copied(monkeypatc
     assert set(entry(opt.state_dict())["method"][2]) == {"codebook"}
 
 
-class Packed(nn.Linear):
-    """Its base weights are a large integer buffer, as under GPTQ, and it has a queue, as MoCo."""
-
-    def __init__(self):
-        super().__init__(5, 3)
-        self.register_buffer("packed", torch.randint(9, (1 << 22,), dtype=torch.int8))
-        self.register_buffer("queue", torch.zeros(1 << 17))
-
-    def forward(self, x):
-        self.queue += self.training
-        return super().forward(x) + self.packed[:3] * self.queue[:3]
+def with_a_large_buffer(dtype, *, beside_a_weight=False):
+    """The first of its values are added to the output."""
+    model = Custom(lambda self, x: self.layer(x)[:, :3] + self.holder.large[:3])
+    model.holder = nn.Linear(1, 1) if beside_a_weight else nn.Module()
+    model.holder.register_buffer("large", (torch.arange(2100 * 2048) % 2).to(dtype))
+    return model
 
 
-def test_among_large_buffers_only_those_that_move_are_copied():
-    model = Packed()
+def test_a_quantised_models_buffers_are_copied_only_once_they_move():
+    model, batches = with_a_large_buffer(torch.int32), h.make_batches(2, dtype=torch.float32)
     opt = h.wrap("retro", model)
-    h.train(opt, model, h.make_batches(4, dtype=torch.float32))
+    h.train(opt, model, batches[:1])
     state = opt.state_dict()
-    assert set(entry(state)["past"]["tensors"]) == {"weight", "bias"}
-    assert set(entry(state)["method"][2]) == {"queue"}
-    assert (opt.past_state_dict()["queue"][0], model.queue[0]) == (3, 4)
+    assert set(entry(state)["past"]["tensors"]) == {"layer.weight", "layer.bias"}
+    assert not entry(state)["method"][2]
+    model.holder.large += 1
+    h.train(opt, model, batches[1:])
+    assert set(entry(opt.state_dict())["method"][2]) == {"holder.large"}
     # A checkpoint may list it, and torch.distributed.checkpoint loads only what a wrapper has.
-    entry(state)["past"]["names"] += ("packed",)
+    entry(state)["past"]["names"] += ("holder.large",)
     opt.load_state_dict(state)
+
+
+@pytest.mark.parametrize("change", [lambda mask: mask.copy_(mask.roll(1)), torch.Tensor.zero_])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bool, torch.uint8, torch.int64, torch.int8], ids=str
+)
+def test_a_large_mask_or_queue_keeps_its_past(dtype, change):
+    build = partial(with_a_large_buffer, dtype, beside_a_weight=dtype is torch.int8)
+    model, opt, then = aged(build)
+    change(model.holder.large.data)
+    assert_past(opt, then, forward)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_a_large_buffer_that_is_written_inside_past_weights_is_put_back(dtype):
+    model, opt, then = aged(partial(with_a_large_buffer, dtype))
+    with opt.past_weights():
+        model.holder.large.add_(1)
+    assert torch.equal(model.holder.large, then.holder.large)
 
 
 def rebinding(self):
