@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, threshold
 
 from retroopt import _checks
 from retroopt._settings import Setting
@@ -12,6 +13,7 @@ from retroopt._terms.term import Term
 
 AGREEMENT_FLOOR = 0.2
 """A disagreement well below this costs little, so the term does not drive outputs to certainty."""
+_LEAST = -1e30
 
 
 def distillation_loss(
@@ -98,7 +100,7 @@ def _as_one_logit(output: Tensor, past: Tensor, target: Tensor) -> tuple[Tensor,
     """A softmax over two classes is the sigmoid of their difference."""
     dim = class_dim(output)
     # A class masked out with -inf must leave a finite difference.
-    now, before = (x.diff(dim=dim).squeeze(dim).clamp(-1e30, 1e30) for x in (output, past))
+    now, before = (x.diff(dim=dim).squeeze(dim).clamp(_LEAST, -_LEAST) for x in (output, past))
     return now, before, target.select(dim, 1) if target.is_floating_point() else target.to(now)
 
 
@@ -120,11 +122,11 @@ def _divergence(temperature: float, output: Tensor, past: Tensor, activation: Ac
         return temperature**2 * (cross_entropy - entropy)
 
     dim = class_dim(output)
-    log_teacher = past.log_softmax(dim)
-    teacher = log_teacher.exp()
     # A class masked out with a logit of -inf has no mass, and must add 0 rather than NaN.
-    log_ratio = (log_teacher - output.log_softmax(dim)).masked_fill(teacher == 0, 0.0)
-    return temperature**2 * (teacher * log_ratio).sum(dim)
+    now, before = (threshold(x.log_softmax(dim), _LEAST, _LEAST) for x in (output, past))
+    negated = (past.softmax(dim) * (now - before)).sum(dim)
+    # One that is masked only in the output is infinitely far off, which the floor must not hide.
+    return -(temperature**2) * threshold(negated, -(abs(_LEAST) ** 0.5), -torch.inf)
 
 
 def _disagreement(output: Tensor, past: Tensor, activation: Activation) -> Tensor:

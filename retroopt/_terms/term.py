@@ -1,6 +1,5 @@
 """What all terms share: read a batch, apply a formula, reduce."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,9 +9,8 @@ from torch import Tensor
 from retroopt import _checks
 from retroopt import _torch_internals as internals
 from retroopt._settings import Configurable, Setting
+from retroopt._terms import chunks
 from retroopt._terms.task import ACTIVATIONS, Activation, Task, positions, read_task
-
-CHUNK_ELEMENTS = 1 << 22
 
 
 class Term(Configurable):
@@ -48,9 +46,9 @@ class Term(Configurable):
                 "the same batch. If the output differs in eval mode, pass past_mode='train'."
             )
         formula, target, counted = partial(self._at_positions, task), task.target, task.counted
-        large = output.ndim > 1 and output.numel() > CHUNK_ELEMENTS
+        large = output.ndim > 1 and output.numel() > chunks.LARGE
         if large and not (getattr(target, "requires_grad", False) or internals.in_func_transform()):
-            values: Tensor = _InChunks.apply(formula, output, past.detach(), target)
+            values = chunks.evaluate(formula, output, past.detach(), target)
         else:
             values = formula(output, past.detach(), target)
 
@@ -87,36 +85,3 @@ def zero(output: Tensor, task: Task) -> Tensor:
     shape = positions(output, task.activation) if task.reduction == "none" else ()
     leaf = output.new_zeros(shape, dtype=_checks.working_dtype(output), requires_grad=True)
     return leaf.clone()  # A leaf would refuse +=.
-
-
-class _InChunks(torch.autograd.Function):
-    """Works through a large batch a few rows at a time, and again in the backward pass.
-
-    Autograd would keep several tensors of the output's size. This keeps none.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, formula: Callable[..., Tensor], *tensors: Any) -> Tensor:
-        ctx.formula = formula
-        ctx.save_for_backward(*tensors)
-        return torch.cat([formula(*chunk) for _, chunk in _chunks(*tensors)])
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor, None, None]:
-        saved, higher_order = ctx.saved_tensors, torch.is_grad_enabled()
-        gradient = torch.empty_like(saved[0])
-        for rows, (output, *rest) in _chunks(*saved):
-            output = output if higher_order else output.detach().requires_grad_()
-            with torch.enable_grad():
-                values = ctx.formula(output, *rest)
-            (gradient[rows],) = torch.autograd.grad(
-                values, output, upstream[rows], create_graph=higher_order
-            )
-        return None, gradient, None, None
-
-
-def _chunks(*tensors: Any) -> Iterator[tuple[slice, list[Any]]]:
-    size = max(1, CHUNK_ELEMENTS * len(tensors[0]) // tensors[0].numel())
-    for start in range(0, len(tensors[0]), size):
-        rows = slice(start, start + size)
-        yield rows, [None if tensor is None else tensor[rows] for tensor in tensors]

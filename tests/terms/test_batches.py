@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.utils.checkpoint
 
 from retroopt import distillation_loss, retrospective_loss
 
@@ -110,7 +111,8 @@ def test_the_past_is_never_broadcast(term):
 @pytest.fixture(params=["chunks", "plain"])
 def path(request, monkeypatch):
     if request.param == "chunks":
-        monkeypatch.setattr("retroopt._terms.term.CHUNK_ELEMENTS", 10)
+        for name in ("LARGE", "CPU_CHUNK"):
+            monkeypatch.setattr(f"retroopt._terms.chunks.{name}", 10)
 
 
 def test_every_path_has_the_same_value_and_true_derivatives(term, path, monkeypatch):
@@ -120,6 +122,38 @@ def test_every_path_has_the_same_value_and_true_derivatives(term, path, monkeypa
     assert torch.autograd.gradgradcheck(lambda x: term(x, past, labels), output)
     monkeypatch.undo()
     torch.testing.assert_close(value, term(output, past, labels, reduction="none").mean())
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_each_position_has_its_own_weight_in_every_backward_pass(
+    term, path, monkeypatch, activation, dtype
+):
+    output, past, target = torch.rand(3, 5, 4, 3).to(dtype)
+
+    def gradients():
+        values = term(
+            output.requires_grad_(), past, target, activation=activation, reduction="none"
+        )
+        weights = torch.arange(values.numel()).view_as(values).to(values)
+        return [torch.autograd.grad(values, output, n * weights, retain_graph=True) for n in (1, 2)]
+
+    found = gradients()
+    monkeypatch.undo()
+    torch.testing.assert_close(found, gradients())
+
+
+def test_activation_checkpointing_runs_its_block_twice(term, path):
+    (output, past, labels), calls = batch(7), []
+
+    def block(x):
+        calls.append(x)
+        return term(2 * x, past, labels)
+
+    value = torch.utils.checkpoint.checkpoint(block, output, use_reentrant=False)
+    found = torch.autograd.grad(value, output)
+    assert len(calls) == 2
+    torch.testing.assert_close(found, torch.autograd.grad(block(output), output))
 
 
 def test_torch_func_transforms(term, path):

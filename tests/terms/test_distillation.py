@@ -125,3 +125,9 @@ def test_classes_masked_with_minus_infinity_drop_out(reduction, settings):
     term = distillation_loss(output.requires_grad_(), past, **options)
     torch.testing.assert_close(term, distillation_loss(*kept, **options))
     assert torch.autograd.grad(term.sum(), output)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("tolerance", [None, 0.1])
+def test_a_class_that_only_the_output_masks_is_infinitely_far_off(tolerance):
+    output, past = torch.tensor([[0, 0, -torch.inf]]), torch.tensor([[0, 0, -30.0]])
+    assert distillation_loss(output, past, torch.tensor([0]), tolerance=tolerance) == torch.inf
