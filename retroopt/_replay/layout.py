@@ -3,7 +3,7 @@
 import gc
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -31,18 +31,20 @@ class Layout:
         self.modules = [module for _, module in named]
         self.net = model if _FABRIC_CHILD in vars(model)[CHILDREN] else unwrap(model)
         """What a closure gets. Fabric's module stays, because it sets the precision."""
+        self._holder = _Holder(self.modules, self.net)
         self.with_own_train = [m for m in self.modules if _overrides_train(type(m))]
         self.adapters: list[Any] = [m for m in self.modules if _merges(type(m))]
         """PEFT's layers, which can be merged into the weights that they adapt."""
         self.sharded = sharding.sharded_modules(self.modules)
         sharding.reshard(self.sharded)
 
-        self._slots: list[tuple[nn.Module, str, str, str]] = []
+        self._slots: list[tuple[int, str, str, str]] = []
+        """Each place that holds a tensor: its module's number, table and key, and its name."""
         self.parameters: dict[str, Tensor] = {}
         self._buffers: dict[str, tuple[nn.Module, str]] = {}
         self.names: set[str] = set()  # With those of tensors that do not exist yet.
         names: dict[int, str] = {}  # Tied tensors share one.
-        for prefix, module in named:
+        for number, (prefix, module) in enumerate(named):
             own = vars(module)
             for attribute, tensor in (*own[PARAMETERS].items(), *own[BUFFERS].items()):
                 self.names.add(prefix + attribute)
@@ -50,7 +52,7 @@ class Layout:
                     continue
                 name = names.setdefault(id(tensor), prefix + attribute)
                 table = PARAMETERS if attribute in own[PARAMETERS] else BUFFERS
-                self._slots.append((module, table, attribute, name))
+                self._slots.append((number, table, attribute, name))
                 if table == PARAMETERS:
                     self.parameters[name] = tensor
                 else:
@@ -76,9 +78,14 @@ class Layout:
 
     def place(self, tensors: Mapping[str, Tensor]) -> None:
         """Put each of these wherever the tensor of its name is held."""
-        for module, table, attribute, name in self._slots:
+        for number, table, key, name in self._slots:
             if name in tensors:
-                module.__dict__[table][attribute] = tensors[name]
+                self.modules[number].__dict__[table][key] = tensors[name]
+
+    def call(self, closure: Callable[[Any], Any], tensors: Mapping[str, Tensor]) -> Any:
+        """Run ``closure`` on the model as a function of these tensors."""
+        slots = {f"{n}.{key}": tensors[name] for n, _, key, name in self._slots if name in tensors}
+        return torch.func.functional_call(self._holder, slots, closure, tie_weights=False)
 
     def is_current(self) -> bool:
         """False once the model was moved, cast, resized, unfrozen, renamed or given other parts."""
@@ -158,6 +165,18 @@ def _owners(model: nn.Module, *parallel: type) -> list[nn.Module]:
     return sorted(found, key=lambda owner: len(list(owner.modules())))
 
 
+class _Holder(nn.Module):
+    """Every module as a direct child, so that ``functional_call`` finds each slot in one hop."""
+
+    def __init__(self, modules: list[nn.Module], net: nn.Module) -> None:
+        super().__init__()
+        vars(self)[CHILDREN].update((str(i), module) for i, module in enumerate(modules))
+        vars(self)["net"] = net
+
+    def __call__(self, closure: Callable[..., Any]) -> Any:
+        return closure(self.net)
+
+
 def _overrides_train(kind: type[nn.Module]) -> bool:
     """Some models give that name to their training loop."""
     return kind.train is not nn.Module.train and "mode" in inspect.signature(kind.train).parameters
@@ -175,6 +194,7 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
 
 
 def _walk(module: nn.Module, prefix: str, visited: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    # Each module once: functional_call cannot put back a slot that it was given twice.
     if id(module) in visited:
         return
     if isinstance(module, torch.jit.ScriptModule):

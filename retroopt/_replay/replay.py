@@ -91,12 +91,11 @@ class Replay:
                 self._cover(journal, train)
                 if prepare:
                     prepare(journal)
-                layout.place(placed)
                 extra = {*streams, *journal.streams, *self.findings.generators}
                 salt = self._salt if train or extra else None
                 hooks = _IgnoreGradientHooks() if journal.hooks else _NOTHING
                 with randomness.forked(layout.streams | extra, salt), hooks:
-                    result = _unshared(closure(layout.net))
+                    result = _unshared(layout.call(closure, placed))
             finally:
                 journal.undo()
                 _swap_modes(*modes)
