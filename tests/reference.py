@@ -102,7 +102,7 @@ class ClassReference(Reference):
     """The class memory: a dict of each class's centred logits, accuracy and samples so far."""
 
     def __init__(self, optimizer, model, method, **settings):
-        own = {"weight": 0.7, "temperature": 2.0, "tolerance": None, "decay": None}
+        own = {"weight": 1.0, "temperature": 2.5, "tolerance": None, "decay": None}
         super().__init__(optimizer, model, method, **own | settings)
         self.classes = {}
 
@@ -114,11 +114,19 @@ class ClassReference(Reference):
         if self.step_number <= self.warmup or not self.classes:
             return output.new_zeros(())
         past = sum(shares[:, [c]] * logits for c, (logits, _, _) in self.classes.items())
-        own = sum(shares[:, c] * accuracy for c, (_, accuracy, _) in self.classes.items())
-        ranked = sorted(accuracy for _, accuracy, _ in self.classes.values())
-        fit = own.clamp(max=ranked[(len(ranked) - 1) // 10])
+        shares = F.one_hot(shares.argmax(1), output.shape[1]).to(output)
+        accuracy, low_accuracy = self.own_and_tenth_percentile(shares, 1)
+        samples, few_samples = self.own_and_tenth_percentile(shares, 2)
+        fit, rarity = accuracy.clamp(max=low_accuracy), (few_samples / samples).clamp(max=1)
+        surer_than_class = (shares * (output.log_softmax(1) - past.log_softmax(1))).sum(1) > 0
+        strength = torch.where(surer_than_class, 0.5, rarity**2)
         values = distillation(output, past, self.temperature, self.tolerance, self.agreement)
-        return self.weight * (fit**2 * values).mean()
+        return self.weight * (fit**2 * strength * values).mean()
+
+    def own_and_tenth_percentile(self, shares, field):
+        ranked = sorted(entry[field] for entry in self.classes.values())
+        own = sum(shares[:, c] * entry[field] for c, entry in self.classes.items())
+        return own, ranked[(len(ranked) - 1) // 10]
 
     def step(self, closure=None):
         batch = [(y - y.min(), row) for y, row in self.waiting if row.isfinite().all()]
@@ -127,7 +135,7 @@ class ClassReference(Reference):
             n = sum(shares[c] for shares, _ in batch)
             mean = sum(shares[c] * (row - row.mean()) for shares, row in batch) / n
             right = sum(shares[c] * (row.argmax() == shares.argmax()) for shares, row in batch) / n
-            gain = n / (n + 10 + 0.03 * before) if self.decay is None else 1 - self.decay
+            gain = n / (n + 10 + 0.05 * before) if self.decay is None else 1 - self.decay
             moved = logits + gain * (mean - logits), accuracy + gain * (right - accuracy)
             self.classes[c] = (*moved, before + n)
         self.optimizer.step(closure)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
+from torch.nn.functional import cross_entropy, embedding
 
 from retroopt import _checks
 from retroopt._settings import Setting
@@ -15,11 +17,13 @@ from retroopt._sources.tables import Table, Tables
 from retroopt._terms.task import class_dim
 
 MOST_CLASSES = 10_000  # A table of 400 MB.
-LEAST_HORIZON, HORIZON_SHARE = 10.0, 0.03
+LEAST_HORIZON, HORIZON_SHARE = 10.0, 0.05
 """A class's average spans this many of its samples, plus this share of those that it has had."""
+DOWNWARD = 0.5
+"""The strength of the pull on a sample that is more confident than its class."""
 
 _FLOOR = -30.0  # For log-probabilities, so that one masked logit cannot ruin an average.
-_MASKED = -1e3
+_MASKED, _TINY = -1e3, 1e-30
 _FOR_MIXUP = "Pass the mixed labels in one call: s * F.one_hot(a, C) + (1 - s) * F.one_hot(b, C)."
 
 
@@ -35,8 +39,6 @@ class ClassMemory(Tables):
     """For each head, a moving average of each class's outputs, which starts as a uniform guess.
 
     A row holds the log-probabilities of a class's samples, and last the share that were right.
-    The past is trusted by the square of that share, as the worst tenth of the classes have it. The
-    pull would otherwise hold an underfitted model to its confusion, and cost rare classes recall.
     """
 
     reads_target = True
@@ -73,16 +75,14 @@ class ClassMemory(Tables):
         assert target is not None
         if request.head not in self._tables:
             return now, now.new_zeros(())
-        (averages, samples), dim = self._tables[request.head], class_dim(now)
+        table, dim = self._tables[request.head], class_dim(now)
         if target.is_floating_point():
-            rows = _product(target.detach().movedim(dim, -1), averages)
+            rows = _product(target.detach().movedim(dim, -1), table.averages)
+            target = target.argmax(dim)
         else:
-            rows = averages[target]
-        occurred = samples > 0
-        accuracies = averages[:, -1].where(occurred, torch.inf).sort().values
-        tenth = (occurred.sum() - 1).div(10, rounding_mode="trunc")
-        fit = rows[..., -1].minimum(accuracies.gather(0, tenth))
-        return rows[..., :-1].movedim(-1, dim).where(now > _MASKED, now), fit.square()
+            rows = embedding(target, table.averages)
+        past = rows[..., :-1].movedim(-1, dim).where(now > _MASKED, now)
+        return past, _trust(now, past, target, table)
 
     def note(self, request: Request, term: Tensor) -> None:
         summed = partial(_summed, request.output.detach(), request.task.target)
@@ -107,8 +107,8 @@ class ClassMemory(Tables):
             total = new.add(table.mass, alpha=HORIZON_SHARE).add_(LEAST_HORIZON)
         else:
             total = new.clamp(min=1) / (1 - self.decay)
-        change = sums.addcmul(table.averages[classes], samples[:, None], value=-1)
-        table.averages.index_add_(0, classes, change.div_(total[classes, None]))
+        change = sums.addcmul(table.averages.index_select(0, classes), samples[:, None], value=-1)
+        table.averages.index_add_(0, classes, change.div_(total.index_select(0, classes)[:, None]))
         table.mass.add_(new)
 
     def _over_ranks(self, table: Table, writes: list[_Write]) -> _Write:
@@ -117,8 +117,27 @@ class ClassMemory(Tables):
         total = table.averages.new_zeros(len(classes), len(classes) + 2)
         for write in writes:
             total.index_add_(0, write.classes, torch.cat([write.sums, write.samples[:, None]], 1))
+        if total.is_cpu:  # As a loaded table is until its head is used, but NCCL cannot read there.
+            total = total.to(self._pending.device)
         dist.all_reduce(total, group=self._process_group)
+        total = total.to(classes.device)
         return _Write(classes, total[:, :-1], total[:, -1])
+
+
+def _trust(now: Tensor, past: Tensor, labels: Tensor, table: Table) -> Tensor:
+    """How strongly to pull each position, from each class's accuracy and number of samples.
+
+    Until nearly every class is fitted, the pull would hold the model to its confusion. A pull
+    toward more confidence takes ground from other classes, so common classes get less of it.
+    """
+    classes, occurred = torch.stack([table.averages[:, -1], table.mass], 1), table.mass > 0
+    tenth = (occurred.sum(0, keepdim=True) - 1).div(10, rounding_mode="trunc")
+    low = classes.where(occurred.unsqueeze(1), torch.inf).sort(0).values.index_select(0, tenth)
+    own = embedding(labels, classes)
+    fit, few = own.minimum(low[0]).unbind(-1)
+    rarity = few / own[..., 1].clamp(min=_TINY)
+    misfit, usual = (cross_entropy(x, labels, reduction="none") for x in (now, past))
+    return rarity.square_().where(misfit >= usual, DOWNWARD) * fit.square()
 
 
 def _summed(output: Tensor, target: Tensor | None, counted: Tensor | None) -> _Write:
@@ -130,7 +149,8 @@ def _summed(output: Tensor, target: Tensor | None, counted: Tensor | None) -> _W
     target = target.detach().movedim(dim, -1).reshape(-1, classes) if soft else target.flatten()
     highest, guesses = logits.max(1)
     right = guesses == (target.argmax(1) if soft else target)
-    counts = highest.isfinite() if counted is None else highest.isfinite() & counted.flatten()
+    counts = highest.abs() < torch.inf
+    counts = counts if counted is None else counts & counted.flatten()
     rows = torch.cat([logits.log_softmax(1, dtype=dtype).clamp_(min=_FLOOR), right[:, None]], 1)
     rows, samples = rows.where(counts[:, None], 0.0), counts.to(dtype)
     if not soft and len(rows) <= max(classes, 256):
@@ -146,5 +166,6 @@ def _summed(output: Tensor, target: Tensor | None, counted: Tensor | None) -> _W
 
 def _product(shares: Tensor, rows: Tensor) -> Tensor:
     """In the precision of ``rows``, whatever autocast would choose."""
-    with nullcontext() if rows.is_meta else torch.autocast(rows.device.type, enabled=False):
+    kind = rows.device.type
+    with torch.autocast(kind, enabled=False) if is_autocast_available(kind) else nullcontext():
         return shares.to(rows.dtype) @ rows

@@ -58,9 +58,9 @@ class Memory(Tables):
             return now, now.new_zeros(())
         outputs, mass = self._tables[request.head]
         index = _beside(outputs, request.index)
-        past, seen = outputs.index_select(0, index).to(now.device), (mass[index] > 0).to(now.device)
+        past, seen = (x.index_select(0, index).to(now.device) for x in (outputs, mass))
         # A class that is masked now, or always was, has nothing to compare.
-        return past.where((past + now).isfinite(), now), seen
+        return past.where((past + now).abs_() < torch.inf, now), seen.sign()
 
     def note(self, request: Request, term: Tensor) -> None:
         # Copies, because the caller may reuse either tensor before the step.
@@ -89,16 +89,17 @@ def _beside(table: Tensor, index: Tensor) -> Tensor:
 def _blend(table: Table, index: Tensor, new: Tensor, decay: float) -> None:
     """Move the averages at ``index`` toward ``new``."""
     outputs = table.averages.view(len(table.mass), -1)
-    new, old, mass = new.reshape(len(new), outputs.shape[1]), outputs[index], table.mass[index]
-    gain: Any = 1 - decay
-    distinct = new.is_cpu and len(index.unique()) == len(index)
+    old, mass = outputs.index_select(0, index), table.mass.index_select(0, index)
+    new, gain = new.reshape(old.shape), torch.full_like(mass, 1 - decay)
+    distinct = new.is_cpu and len(set(index.tolist())) == len(index)
     if irregular := not (distinct and math.isfinite((old + new).sum())):
         new, written = _merge_duplicates(index, new)
         gain, old = gain * written, old.where(mass[:, None] > 0, -torch.inf)
-    table.mass[index] = mass = mass + gain * (1 - mass)
-    blended = old.lerp(new, (gain / mass)[:, None])
-    # Where one side is -inf, the other is all that is known.
-    outputs[index] = blended.where(blended.isfinite(), old.maximum(new)) if irregular else blended
+    mass = mass.add(gain).addcmul_(mass, gain, value=-1)
+    blended = old.lerp(new, gain.div_(mass).unsqueeze(1))
+    if irregular:  # Where one side is -inf, the other is all that is known.
+        blended = blended.where(blended.isfinite(), old.maximum(new))
+    table.mass[index], outputs[index] = mass, blended
 
 
 def _merge_duplicates(index: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

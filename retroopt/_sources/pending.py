@@ -7,6 +7,7 @@ share the fate of their gradients: when those are cleared without a step, the ou
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -27,6 +28,14 @@ class PendingWrites:
         self._witness: tuple[Tensor, object] | None = None
         """A parameter, and its gradient's stamp as the last backward pass left it."""
         self._held = False
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model trains."""
+        weights: list[Tensor] = next(
+            g["params"] for g in self._optimizer.param_groups if g["params"]
+        )
+        return weights[0].device
 
     def add(self, write: Any, term: Tensor) -> None:
         batch = _Batch(write)

@@ -47,7 +47,7 @@ def refuse_mixed_targets(request: Request, *, may_sync: bool) -> None:
         return
     if target.is_meta or not (may_sync or target.is_cpu):
         return
-    off, *levels = target.double().round(decimals=5).unique()[:5].tolist()
+    off, *levels = target.cpu().double().round(decimals=5).unique()[:5].tolist()
     softmax = request.task.activation == "softmax"
     on = 1 - off * (target.shape[1] - 1 if softmax else 1)
     shares = [(level - off) / (on - off) for level in levels if abs(level - on) > 1e-3]

@@ -87,5 +87,6 @@ class Source(Configurable):
 
 def _no_model(method: str) -> RuntimeError:
     return RuntimeError(
-        f"{method} needs a past model, and this wrapper keeps none. Leave memory= out."
+        f"{method} needs a past model, and this wrapper keeps none. Leave memory= out, or "
+        "ask the inner wrapper if that has a snapshot."
     )

@@ -49,9 +49,11 @@ class Tables(Source):
         self._heads.end_step()
 
     def state_dict(self) -> dict[str, Any]:
-        # As one tuple, which torch.distributed.checkpoint loads without knowing its shapes.
+        # As one tuple, which torch.distributed.checkpoint loads without knowing its shapes. It
+        # would load onto the device of the rank that saved it, so it is kept on the CPU.
         heads = range(max(self._tables, default=-1) + 1)
-        return {"tables": tuple(x for head in heads for x in self._tables.get(head, _NO_TABLE))}
+        tables = (self._tables.get(head, _NO_TABLE) for head in heads)
+        return {"tables": tuple(x if x.is_meta else x.cpu() for table in tables for x in table)}
 
     def prepare_load(self, state: Mapping[str, Any] | None) -> Callable[[], None]:
         saved = [tensor.clone() for tensor in (() if state is None else state["tables"])]

@@ -81,13 +81,17 @@ class PastWrapper(OptimizerProxy):
         """The weighted term, to add to the task loss. It is zero while the wrapper is not active.
 
         Args:
-            output: The live model's raw output.
-            target: As for the plain function of the term.
-            closure: Takes the model and returns the same output. A snapshot needs it.
-            index: Each sample's position in the data set. A memory of samples needs it.
-            criterion: The task loss. The term counts and weighs positions as it does.
+            output: The live model's raw output, such as logits.
+            target: Class indices, or values of the output's shape.
+            closure: Takes the model and returns the same output, as in ``lambda net: net(x)``. A
+                snapshot needs it, and a memory ignores it.
+            index: Each sample's position in the data set. A sample memory needs it, and the other
+                sources ignore it.
+            criterion: The task loss, so that the term follows its class weights, ``ignore_index``
+                and ``reduction``. It is called once more, without gradient, and is not added.
             head: For a model with several outputs, which this is. A memory has a table for each.
-            **options: ``activation``, ``reduction`` and ``ignore_index`` of the plain function.
+            **options: ``activation``, ``reduction`` and ``ignore_index``, as for
+                :func:`retrospective_loss`.
         """
         request, watched = self._read(output, target, (closure, index, head), criterion, options)
         if self.active:  # Lines 8 to 11: after the warm-up, compare with the past.
@@ -168,11 +172,12 @@ class PastWrapper(OptimizerProxy):
     ) -> Any:
         """Update the weights and advance the clock.
 
-        With ``target``, this is the whole step: ``closure`` takes the model and returns its output,
-        and the gradient is that of ``criterion(output, target)`` plus the term. It returns the task
-        loss. ``index`` and ``options`` are those of :meth:`loss`.
+        Without ``target``, it is PyTorch's own ``step``. The term must already be in the loss, and
+        it is an error if the term is on and was never asked for.
 
-        Without ``target``, it is PyTorch's own ``step``: the term must already be in the loss.
+        With ``target``, it is the whole step. It clears the gradients, runs ``closure(model)``,
+        backpropagates ``criterion(output, target)`` plus the term, updates the weights and returns
+        the task loss. ``index`` and ``options`` are those of :meth:`loss`.
         """
         stepping.refuse_capture()
         if closure is not None:
@@ -206,7 +211,10 @@ class PastWrapper(OptimizerProxy):
 
     @contextmanager
     def past_weights(self) -> Iterator[None]:
-        """Put the past in the live model, to evaluate or export it, and restore all afterwards."""
+        """A ``with`` block in which the live model holds the past weights, to evaluate or export.
+
+        On the way out, also after an exception, the model gets back its weights, buffers and modes.
+        """
         no_step = self.register_step_pre_hook(partial(_refuse, lending.STEP_INSIDE))
         no_saving = self.register_state_dict_pre_hook(partial(_refuse, _SAVED_INSIDE))
         with no_step, no_saving, self._source.lend():

@@ -16,7 +16,7 @@ Auto = Literal["auto"]
 
 DECAY_A_VISIT = 0.5
 RECIPE = {"weight": 1.0, "temperature": 3.0, "tolerance": 0.1}
-CLASS_RECIPE = {"weight": 0.7, "temperature": 2.0, "tolerance": None}
+CLASS_RECIPE = {"weight": 1.0, "temperature": 2.5, "tolerance": None}
 
 
 class DistillWrapper(Preset):
@@ -32,9 +32,9 @@ class DistillWrapper(Preset):
         memory: None averages the weights, and needs a closure and a second forward pass.
             ``"classes"`` averages the outputs of each class, and needs nothing more.
             ``len(dataset)`` averages the outputs of each sample, and needs ``index=``.
-        weight: Multiplies the term: by default 1, or 0.7 for the class memory. At 0, a snapshot is
-            a plain weight average, to read with :meth:`past_weights`.
-        temperature: Softens both distributions: by default 3, or 2 for the class memory.
+        weight: Multiplies the term: by default 1. At 0, a snapshot is a plain weight average, to
+            read with :meth:`past_weights`.
+        temperature: Softens both distributions: by default 3, or 2.5 for the class memory.
         tolerance: The divergence beyond which the pull fades: by default 0.1. With None, which is
             the class memory's default, it never does.
         agreement: Set it to 3, with a sample memory, if many labels are wrong. It holds each output

@@ -42,6 +42,17 @@ def resume_all(path):
     torch.save(finished, path)
 
 
+def continue_class_memory(literal, saved):
+    """Its stored run weighed the samples otherwise, so the reference starts from the checkpoint."""
+    stored = entry(saved["opt"])
+    literal.model.load_state_dict(saved["model"])
+    literal.optimizer.load_state_dict(copy.deepcopy(saved["opt"]))
+    literal.weight, literal.temperature, literal.step_number = 0.7, 2.0, stored["steps"] + 1
+    rows = enumerate(zip(*stored["past"]["tables"], strict=True))
+    literal.classes = {c: (row[:-1], row[-1], samples) for c, (row, samples) in rows if samples}
+    return stored["steps"]
+
+
 def test_resuming_in_a_new_process_is_exact(tmp_path):
     saved, expected, path = {}, {}, tmp_path / "all.pt"
     for kind in h.KINDS:
@@ -71,6 +82,7 @@ def test_stored_checkpoints_keep_loading(kind, file, sharded, tmp_path):
     as_saved = {"tolerance": None} if file.stem == "format-1" else {}
     opt, literal = h.wrap(kind, model), h.reference(kind, model, **as_saved)
     literal.model.load_state_dict(saved["start"])
+    done = continue_class_memory(literal, saved) if kind == "class-memory" else 0
     if sharded:  # That format loads into today's state, and refuses if it has a key more.
         dcp.save(saved["opt"], checkpoint_id=tmp_path)
         h.train(opt, model, BATCHES[:1])
@@ -79,11 +91,11 @@ def test_stored_checkpoints_keep_loading(kind, file, sharded, tmp_path):
     model.load_state_dict(saved["model"])
     opt.load_state_dict(saved["opt"])
     batches = saved["batches"]
-    h.assert_same(h.train(opt, model, batches[4:]), h.train_reference(literal, batches))
+    h.assert_same(h.train(opt, model, batches[4:]), h.train_reference(literal, batches[done:]))
 
 
 @pytest.mark.parametrize("kind", ["retro", "retro-memory", "distill", "distill-memory"])
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.1"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.1", "0.3.0"])
 def test_wrappers_that_a_release_pickled_whole_train_on(kind, release):
     # Our own files: for every kind, (model, wrapper) after four of the batches.
     model, opt = torch.load(STORED / f"pickled-{release}.pt", weights_only=False)[kind]

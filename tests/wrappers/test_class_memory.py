@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from retroopt import DistillWrapper, RetroWrapper
+from retroopt import DistillWrapper, RetroWrapper, distillation_loss
 from tests import helpers as h
 from tests.wrappers.test_checkpoints import entry
 
@@ -33,13 +33,36 @@ def step(opt, output, target, **options):
 def test_a_step_worked_out_by_hand():
     model = nn.Linear(1, 1)
     opt = DistillWrapper(h.sgd(model.parameters()), model, memory="classes")
-    assert (opt.weight, opt.temperature, opt.tolerance, opt.decay) == (0.7, 2, None, None)
-    # Ten samples, all right, move class 0 half-way: to logits 4 apart, and an accuracy of a half.
+    assert (opt.weight, opt.temperature, opt.tolerance, opt.decay) == (1, 2.5, None, None)
+    # Ten samples, all right, move class 0 half-way: to logits 5 apart, and an accuracy of a half.
     labels = torch.zeros(10, dtype=torch.long)
-    assert step(opt, torch.tensor([[8.0, 0, 0]] * 10) + 0 * model.bias, labels) == 0
+    assert step(opt, torch.tensor([[10.0, 0, 0]] * 10) + 0 * model.bias, labels) == 0
     teacher = torch.tensor([2.0, 0, 0]).softmax(0)
-    expected = 0.7 * 0.5**2 * 2**2 * (teacher * (3 * teacher).log()).sum()
+    expected = 0.5**2 * 2.5**2 * (teacher * (3 * teacher).log()).sum()
     torch.testing.assert_close(opt.loss(torch.zeros(10, 3), labels), expected)
+
+
+def test_a_common_class_is_hardly_pulled_toward_confidence():
+    model = nn.Linear(1, 1)
+    opt = DistillWrapper(h.sgd(model.parameters()), model, memory="classes", decay=0)
+    step(opt, torch.tensor([[2.0, 0]] * 10 + [[0, 2.0]]) + 0 * model.bias, torch.arange(11) // 10)
+    past, labels = torch.tensor([[2.0, 0], [0, 2.0]]).repeat(2, 1), torch.arange(4) % 2
+    output = past * torch.tensor([[0.5], [0.5], [2], [2]])  # Two less sure, and two surer.
+    in_full = distillation_loss(output, past, labels, temperature=2.5, reduction="none")
+    shares = opt.loss(output, labels, reduction="none") / in_full
+    assert shares.tolist() == pytest.approx([0.1**2, 1, 0.5, 0.5], rel=1e-4)
+
+
+def test_one_hot_labels_are_class_indices_beside_a_masked_class():
+    model, opt, _ = pair(activation="softmax")
+    h.train(opt, model, BATCHES)
+    output, labels = (
+        model(BATCHES[0][1]).detach() + torch.tensor([0, 0, -torch.inf]),
+        BATCHES[0][2] % 2,
+    )
+    with torch.no_grad():
+        terms = [opt.loss(output, y) for y in (labels, F.one_hot(labels, 3).double())]
+    assert terms[0] == terms[1] > 0
 
 
 @pytest.mark.parametrize("settings", [{}, {"decay": 0.8}, {"agreement": 1, "tolerance": 0.1}])
