@@ -1,25 +1,20 @@
 """The ways of training in the contest. Each is a ``wrap`` for ``retroopt.compare``."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from pytorch_optimizer import SAM, Lookahead
-from pytorch_optimizer.optimizer.utils.model import disable_running_stats, enable_running_stats
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from benchmarks.contest.scores import as_classes
-from retroopt import distillation_loss
-from retroopt._terms.task import Activation
+from retroopt import DistillWrapper, distillation_loss
 
 
 class Setting(NamedTuple):
     """What a method may know of the run. ``strength`` is its one hyperparameter."""
 
-    activation: Activation
+    activation: Literal["softmax", "identity"]
     samples: int
     steps: int
     strength: float
@@ -39,8 +34,7 @@ class Plain:
     def task_loss(self, output: Tensor, y: Tensor, smoothing: float = 0.0) -> Tensor:
         if self.setting.activation == "identity":
             return F.mse_loss(output, y)
-        logits, labels = as_classes(output, y, self.setting.activation)
-        return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+        return F.cross_entropy(output, y, label_smoothing=smoothing)
 
     def step(self, x: Tensor, y: Tensor, index: Tensor) -> None:
         self.optimizer.zero_grad()
@@ -113,48 +107,35 @@ class OnlineSmoothing(Plain):
 class BatchMeans(Plain):
     """The class memory's term with no past: the teacher is the mean of the class in this batch."""
 
+    def prepare(self) -> None:
+        self.samples: Any = 0
+
     def loss(self, x: Tensor, y: Tensor, index: Tensor) -> Tensor:
         output = self.model(x)
-        shares = _shares(y, output)
+        now, shares = output.detach(), _shares(y, output)
+        labels = shares.argmax(1)
+        self.samples += shares.sum(0)
         present = shares[:, shares.sum(0) > 0]
         mean_of_class = (present / present.sum(0)).T
-        accuracy = mean_of_class @ (output.argmax(1) == shares.argmax(1)).to(output)
-        fit = (present @ accuracy).minimum(accuracy.sort().values[(len(accuracy) - 1) // 10])
-        teacher = present @ mean_of_class @ output.detach()
+        accuracy = mean_of_class @ (now.argmax(1) == labels).to(now)
+        fit = accuracy[present.argmax(1)].minimum(_tenth_percentile(accuracy))
+        few = _tenth_percentile(self.samples[self.samples > 0])
+        rarity = (few / self.samples[labels]).clamp(max=1)
+        teacher = present @ mean_of_class @ now
+        misfit, usual = (F.cross_entropy(z, labels, reduction="none") for z in (now, teacher))
+        trust = fit.square() * rarity.square().where(misfit >= usual, 0.5)
         pull = distillation_loss(
-            output, teacher, temperature=2, activation="softmax", reduction="none"
+            output, teacher, temperature=2.5, activation="softmax", reduction="none"
         )
-        return self.task_loss(output, y) + 0.7 * torch.mean(fit.square() * pull)
+        return self.task_loss(output, y) + torch.mean(trust * pull)
+
+
+def _tenth_percentile(values: Tensor) -> Tensor:
+    return values.sort().values[(len(values) - 1) // 10]
 
 
 def _shares(labels: Tensor, output: Tensor) -> Tensor:
     return labels if labels.is_floating_point() else F.one_hot(labels, output.shape[1]).to(output)
-
-
-class SlowWeights(Plain):
-    """Lookahead (Zhang et al., 2019), every five steps."""
-
-    def prepare(self) -> None:
-        self.optimizer = Lookahead(self.optimizer, k=5, alpha=self.setting.strength)
-
-
-class SharpnessAware(Plain):
-    """SAM (Foret et al., 2021), with ``strength`` as its radius."""
-
-    def prepare(self) -> None:
-        # It wants a class to build, but the schedule drives the optimizer that exists.
-        base, radius = self.optimizer, self.setting.strength
-        self.sam: Any = SAM(base.param_groups, lambda _: base, radius)  # type: ignore[arg-type]
-
-    def step(self, x: Tensor, y: Tensor, index: Tensor) -> None:
-        def differentiate() -> None:
-            self.sam.zero_grad()
-            self.loss(x, y, index).backward()
-
-        differentiate()
-        disable_running_stats(self.model)
-        self.sam.step(differentiate)
-        enable_running_stats(self.model)
 
 
 class EarlyLearning(Plain):
@@ -164,7 +145,7 @@ class EarlyLearning(Plain):
 
     def loss(self, x: Tensor, y: Tensor, index: Tensor) -> Tensor:
         output = self.model(x)
-        now = as_classes(output, y, self.setting.activation)[0].softmax(1).clamp(1e-4, 1 - 1e-4)
+        now = output.softmax(1).clamp(1e-4, 1 - 1e-4)
         if self.targets is None:
             self.targets = now.new_zeros(self.setting.samples, now.shape[1])
         self.targets[index] = past = self.targets[index].lerp(F.normalize(now.detach(), p=1), 0.3)
@@ -173,17 +154,19 @@ class EarlyLearning(Plain):
 
 
 @dataclass(frozen=True)
-class Wrapped:
-    """One of this library's wrappers, as a method."""
+class Distilled:
+    """``DistillWrapper``, as a method."""
 
-    wrapper: Callable[..., Any]
-    memory: bool | Literal["classes"]
+    memory: Literal["classes", "samples"] | None
+    agreement: float = 0.0
 
     def __call__(
         self, optimizer: torch.optim.Optimizer, model: nn.Module, setting: Setting
     ) -> Plain:
-        memory = setting.samples if self.memory is True else self.memory or None
-        wrapper = self.wrapper(optimizer, model, activation=setting.activation, memory=memory)
+        memory = setting.samples if self.memory == "samples" else self.memory
+        wrapper = DistillWrapper(
+            optimizer, model, activation=setting.activation, memory=memory, agreement=self.agreement
+        )
         return _WithTerm(wrapper, model, setting)
 
 

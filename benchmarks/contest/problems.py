@@ -1,28 +1,16 @@
-"""The contest's data and models, all in one form: ``model(inputs)`` predicts ``labels``."""
+"""The form of a problem, in which ``model(inputs)`` predicts ``labels``, and those on pictures."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
-from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch_geometric.data import Data
-from torch_geometric.nn import GCN
-from torchvision.models import ResNet, resnet18
 
-from benchmarks.data import images, text
-from benchmarks.paper import few_shot
+from benchmarks.data import images
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.models import mlp
-from retroopt._studies.training import predict
-
-_EPISODES, _QUERIES = 400, 5
 
 
 class Problem(NamedTuple):
@@ -35,135 +23,87 @@ def digits(data: Splits) -> Problem:
     return Problem(data, mlp)
 
 
-def pictures(data: Splits, share: float = 1.0) -> Problem:
-    """``share`` of the training images."""
-    return Problem(data._replace(train=_first(data.train, share)), partial(_small_convnet, 10))
+def long_tailed_digits(data: Splits) -> Problem:
+    """From 100 training images of the first class to 3 of the last."""
+    return Problem(_long_tailed(data, 100, 0.68), mlp)
+
+
+def long_tailed_fashion(data: Splits) -> Problem:
+    """From 3,000 training images of the first class to 30 of the last."""
+    return Problem(_long_tailed(data, 3000, 0.6), _small_convnet)
+
+
+def wrong_labels(data: Splits) -> Problem:
+    """A tenth of the training images. 40% get another class's label, the same in every run."""
+    (inputs, labels), generator = _first(data.train, 0.1), torch.Generator().manual_seed(0)
+    wrong = torch.randperm(len(labels), generator=generator) < round(0.4 * len(labels))
+    shifts = torch.randint(1, 10, labels.shape, generator=generator)
+    train = Split(inputs, (labels + wrong * shifts) % 10)
+    return Problem(data._replace(train=train), _small_convnet)
 
 
 def speech(data: Splits) -> Problem:
     shrunk = (
         Split(F.adaptive_avg_pool2d(split.inputs.float(), 28), split.labels) for split in data
     )
-    return pictures(Splits(*shrunk))
+    return Problem(Splits(*shrunk), _small_convnet)
 
 
-def rare_class(data: Splits, label: int) -> Problem:
-    """One class against the rest, from one logit. Half of it is dropped, which leaves 5%."""
-
-    def binary(split: Split) -> Split:
-        rare = split.labels == label
-        return Split(split.inputs, rare[:, None].float()).take(~rare | (rare.cumsum(0) % 2 == 1))
-
-    parts = map(binary, data._replace(train=_first(data.train, 0.2)))
-    return Problem(Splits(*parts), partial(_small_convnet, 1))
+def cifar(data: Splits, mixup: bool = False) -> Problem:
+    """A fifth of the training images, so that a small network fits them in a few minutes."""
+    train = _first(data.train, 0.2)
+    classes = int(data.train.labels.max()) + 1
+    augment = partial(_mixed, classes) if mixup else _cropped
+    return Problem(data._replace(train=train), partial(_convnet, 3, 32, classes), augment)
 
 
-def utterances(dialogues: Splits) -> Problem:
-    """Each turn on its own."""
-    turns = (Split(d.inputs[..., 1:], d.labels).take(d.labels != text.PADDING) for d in dialogues)
-    return _from_text(Splits(*turns), len(text.EMOTIONS))
-
-
-def ratings(data: Splits) -> Problem:
-    return _from_text(data, data.train.labels.shape[1])
-
-
-def nodes(graph: Data) -> Problem:
-    """The inputs are the nodes' numbers."""
-    whole = Split(torch.arange(len(graph.y)), graph.y)
-    data = Splits(*map(whole.take, (graph.train_mask, graph.val_mask, graph.test_mask)))
-    features, classes = graph.x.to_sparse_csr(), int(graph.y.max()) + 1
-    return Problem(data, partial(_OnGraph, features, graph.edge_index, classes))
-
-
-def episodes(data: Splits) -> Problem:
-    """Each input is a whole 5-way 5-shot episode."""
-
-    def drawn(split: Split) -> Split:
-        count = min(_EPISODES, len(split.labels))
-        index = torch.stack(list(islice(few_shot.episodes(split.labels, seed=0), count)))
-        index = index[..., : few_shot.SHOTS + _QUERIES]
-        labels = few_shot.episode_labels(index.shape[2] - few_shot.SHOTS)
-        return Split(split.inputs[index], labels.repeat(count, 1))
-
-    return Problem(Splits(*map(drawn, data)), _SmallProtoNet)
-
-
-def pretrained_and_pictures(folder: Path) -> tuple[ResNet, Splits]:
-    network = resnet18()
-    network.load_state_dict(
-        load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    )
-    return network, images.fashion_mnist(folder)
-
-
-def fine_tuning(source: tuple[ResNet, Splits]) -> Problem:
-    """ResNet-18's second stage under a new head. What lies below is frozen, so it is run once."""
-    network, (train, validation, test) = source
-    frozen = nn.Sequential(*list(network.children())[:5])
-
-    def encoded(split: Split) -> Split:
-        coloured = (split.inputs.expand(-1, 3, -1, -1) / 255 - 0.45) / 0.225
-        return Split(predict(frozen, Split(coloured, split.labels)), split.labels)
-
-    def model(stage: nn.Module) -> nn.Module:
-        return nn.Sequential(deepcopy(stage), nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
-
-    parts = _first(train, 1 / 55), _first(validation, 0.4), _first(test, 0.4)
-    return Problem(Splits(*map(encoded, parts)), partial(model, network.layer2))
-
-
-def with_wrong_labels(problem: Problem, share: float) -> Problem:
-    """``share`` of the training labels become another class, the same ones in every run."""
-    (inputs, labels), generator = problem.data.train, torch.Generator().manual_seed(0)
-    classes = int(labels.max()) + 1
-    wrong = torch.randperm(len(labels), generator=generator) < round(share * len(labels))
-    shifts = torch.randint(1, classes, labels.shape, generator=generator)
-    train = Split(inputs, (labels + wrong * shifts) % classes)
-    return problem._replace(data=problem.data._replace(train=train))
+def characters(data: Splits) -> Problem:
+    """241 of Omniglot's characters. Of 20 drawings, 12 train, 3 validate and 5 test."""
+    whole = data.train.take(data.train.labels < 241)
+    share = place_in_class(whole.labels) / whole.labels.bincount()[whole.labels]
+    masks = share <= 0.6, (share > 0.6) & (share <= 0.75), share > 0.75
+    return Problem(Splits(*map(whole.take, masks)), partial(_convnet, 1, 12, 241), _shifted)
 
 
 def _first(split: Split, share: float) -> Split:
-    return split.take(slice(max(4, round(share * len(split.labels)))))
+    return split.take(slice(max(12, round(share * len(split.labels)))))
 
 
-def _from_text(data: Splits, outputs: int) -> Problem:
-    def model(features: int) -> nn.Module:
-        hidden = nn.Linear(features, 100), nn.ReLU(), nn.Dropout()
-        return nn.Sequential(*hidden, nn.Linear(100, outputs))
-
-    return Problem(data, partial(model, data.train.inputs.shape[1]))
+def _long_tailed(data: Splits, most: int, ratio: float) -> Splits:
+    labels = data.train.labels
+    return data._replace(train=data.train.take(place_in_class(labels) <= most * ratio**labels))
 
 
-def _small_convnet(outputs: int) -> nn.Module:
+def place_in_class(labels: Tensor) -> Tensor:
+    """Counted from 1."""
+    return F.one_hot(labels).cumsum(0).gather(1, labels[:, None])[:, 0]
+
+
+def _small_convnet() -> nn.Module:
     """Of LeNet's size. It strides where LeNet pools, and so runs three times as fast."""
     convolutions = nn.Conv2d(1, 8, 4, 2, 1), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1), nn.ReLU()
-    head = nn.Flatten(), nn.Linear(16 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, outputs)
+    head = nn.Flatten(), nn.Linear(16 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)
     return nn.Sequential(*convolutions, *head)
 
 
-class _SmallProtoNet(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.body = nn.Sequential()
-        for before, after in ((1, 16), (16, 32), (32, 32), (32, 32)):
-            self.body.extend([nn.Conv2d(before, after, 3, 2, 1), nn.BatchNorm2d(after), nn.ReLU()])
-
-    def forward(self, episodes: Tensor) -> Tensor:
-        features = self.body(episodes.flatten(0, 2)).reshape(*episodes.shape[:3], -1)
-        return few_shot.by_prototypes(features).mT
+def _convnet(channels: int, width: int, classes: int) -> nn.Module:
+    layers, sizes = nn.Sequential(), (channels, width, 2 * width, 4 * width, 4 * width)
+    for before, after, stride in zip(sizes, sizes[1:], (2, 2, 2, 1), strict=False):
+        convolution = nn.Conv2d(before, after, 3, stride, 1, bias=False)
+        layers.extend([convolution, nn.BatchNorm2d(after), nn.ReLU()])
+    return layers.extend([nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16 * width, classes)])
 
 
-class _OnGraph(nn.Module):
-    def __init__(self, features: Tensor, edges: Tensor, classes: int) -> None:
-        super().__init__()
-        self.network = GCN(features.shape[1], 16, 2, classes, dropout=0.5, cached=True)
-        # A function, so that copies of the model share the graph.
-        self.inputs: Callable[[torch.device], tuple[Tensor, Tensor]] = lambda device: (
-            features.to(device),
-            edges.to(device),
-        )
+def _cropped(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    return images.shift_and_flip(x), y
 
-    def forward(self, nodes: Tensor) -> Tensor:
-        logits: Tensor = self.network(*self.inputs(nodes.device))
-        return logits[nodes]
+
+def _shifted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole batch by up to two pixels. A character's mirror image would be another one."""
+    return x.roll(torch.randint(-2, 3, (2,)).tolist(), (2, 3)), y
+
+
+def _mixed(classes: int, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    x, y = images.shift_and_flip(x), F.one_hot(y, classes).float()
+    share = torch.distributions.Beta(0.2, 0.2).sample().item()
+    return x.lerp(x.roll(1, 0), share), y.lerp(y.roll(1, 0), share)

@@ -1,6 +1,6 @@
 """Choose each arm's settings on validation data, with seeds that no reported run uses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -8,9 +8,7 @@ from typing import Any
 from benchmarks.contest.arms import Entrant
 from benchmarks.contest.methods import Plain
 from benchmarks.contest.tasks import Task
-from retroopt import Arm, compare
-from retroopt._compare.arms import Wrap
-from retroopt._compare.run import Train
+from retroopt import Arm, Wrap, compare
 
 Settings = dict[str, Any]
 
@@ -18,7 +16,6 @@ _FIRST_SEED = 1000
 # AdamW's decay is decoupled, and so on another scale.
 _WEIGHT_DECAYS = {
     "sgd": (5e-4, 1e-4, 2e-3, 8e-3),
-    "adam": (5e-4, 1e-5, 1e-4, 2e-3),
     "adamw": (0.01, 0.1, 0.5, 2.0),
 }
 
@@ -26,7 +23,7 @@ _WEIGHT_DECAYS = {
 @dataclass(frozen=True)
 class Search:
     task: Task
-    train: Train
+    train: Callable[..., dict[str, float]]
     options: dict[str, Any]
     """For ``compare``, without the seeds."""
 

@@ -19,7 +19,7 @@ from benchmarks.publish import (
 from benchmarks.publish.markdown import filled
 
 _TABLES = {
-    "../README.md": (audit.headlines, speed.headlines, verdicts.headlines),
+    "../README.md": (audit.headlines, contest.headlines, speed.headlines, verdicts.headlines),
     "averaging.md": (speed.averages,),
     "compare.md": (example.tables,),
     "contest.md": (contest.tables,),
@@ -28,7 +28,7 @@ _TABLES = {
     "smoothness.md": (retrieval.tables, smoothness.tables),
     "wrong-labels.md": (audit.tables,),
 }
-_FIGURES = (audit, example, paper, retrieval, smoothness, speed)
+_FIGURES = (audit, contest, example, paper, retrieval, smoothness, speed)
 
 
 def pages() -> dict[Path, str]:

@@ -1,119 +1,144 @@
-"""The tables of ``docs/contest.md``."""
+"""The tables and the picture of ``docs/contest.md``."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection
 from statistics import fmean
 
+from matplotlib.figure import Figure
 from scipy import stats
 
-from benchmarks.contest.arms import FOR_WRONG_LABELS, MEMORY, SNAPSHOT, entrants
-from benchmarks.contest.running import HALVED
+from benchmarks.contest.arms import (
+    CLASS_MEMORY,
+    ENTRANTS,
+    FOR_WRONG_LABELS,
+    SAMPLE_MEMORY,
+    SMOOTHING,
+    SNAPSHOT,
+    entrants,
+)
 from benchmarks.contest.tasks import TASKS
 from benchmarks.options import RESULTS
-from benchmarks.publish.markdown import difference, table, with_interval
+from benchmarks.publish.gains import Gain, load
+from benchmarks.publish.markdown import table
+from benchmarks.publish.panels import MUTED, OURS, RIVAL, dot, legend_above, side_by_side
 from retroopt import Comparison
-from retroopt._compare.rows import Row
-from retroopt._compare.statistics import mean_interval
-
-Results = Mapping[str, Comparison]
 
 _FOLDER = RESULTS / "contest"
-_OURS = (MEMORY, SNAPSHOT, FOR_WRONG_LABELS)
-_RIVALS = tuple(arm for arm in entrants(TASKS["digits"]) if arm not in ("plain", *_OURS))
-_FOR_CLASSES = tuple(entrants(TASKS["characters"]))[1:]
+_DRAWN = {CLASS_MEMORY: OURS, SAMPLE_MEMORY: MUTED, SMOOTHING: RIVAL}
 
 
 def tables() -> dict[str, str]:
-    files = {name: _FOLDER / f"{name}.json" for name in TASKS}
-    every = {name: Comparison.load(file) for name, file in files.items() if file.exists()}
-    results = {name: result for name, result in every.items() if not TASKS[name].for_classes}
-    for_classes = {name: result for name, result in every.items() if name not in results}
-    aside = {name: result for name, result in results.items() if TASKS[name].set_aside}
-    searched = {name: result for name, result in results.items() if name not in aside}
-    classifiers = {n: r for n, r in aside.items() if TASKS[n].activation != "identity"}
+    results = _results()
+    noisy = {name: result for name, result in results.items() if TASKS[name].noisy}
+    regression = {name: result for name, result in results.items() if not _classifies(name)}
     return {
-        "classes": _differences(for_classes, "test_error", _FOR_CLASSES),
-        "classes-nll": _differences(for_classes, "test_nll", _FOR_CLASSES),
-        "not-run": "Not run yet: "
-        + ", ".join(f"`{name}`" for name in TASKS if name not in every)
-        + ".",
-        "summary": _summary(aside, searched),
-        "set-aside": _differences(aside, "test_error", _OURS + _RIVALS),
-        "searched": _differences(searched, "test_error", _OURS + _RIVALS),
-        "nll": _differences(classifiers, "test_nll", _OURS + _RIVALS),
-        "calibration": _differences(classifiers, "test_calibration_error", _OURS + _RIVALS),
-        "halved": _differences(aside, "test_error", ("plain" + HALVED, MEMORY + HALVED)),
-        "wrong-labels": _against_elr({n: r for n, r in results.items() if TASKS[n].wrong_labels}),
+        "summary": _summary(),
+        "wrong-labels": _by_task(noisy, (CLASS_MEMORY, SAMPLE_MEMORY, FOR_WRONG_LABELS, "ELR")),
+        "regression": _by_task(regression, (SAMPLE_MEMORY, SNAPSHOT, "weight average")),
+        "not-run": _not_run(),
     }
 
 
-def mean_cut(results: Iterable[Comparison], arm: str) -> tuple[float, tuple[float, float]]:
-    """The mean over tasks of the percentage of plain's error that ``arm`` removes.
+def headlines() -> dict[str, str]:
+    parts = {}
+    for name, aside in (("searched", False), ("aside", True)):
+        results = _classifiers(aside)
+        ours, theirs = (mean_cut(results, arm).mean for arm in (CLASS_MEMORY, SMOOTHING))
+        parts[f"{name}-tasks"] = str(len(results))
+        parts[f"{name}-cut"], parts[f"{name}-smoothing"] = f"{ours:.0f}%", f"{theirs:.0f}%"
+    return parts
 
-    The interval is Welch's, over seeds. A task where the arm does not apply counts as no cut.
+
+def figures() -> dict[str, Figure]:
+    results = {name: result for name, result in _results().items() if _classifies(name)}
+    labels = [
+        f"{name}{' (set aside)' * TASKS[name].set_aside}: {result.row('plain').mean:.1f}%"
+        for name, result in results.items()
+    ]
+    titles = {"test_error": "cut in error, %", "test_nll": "cut in NLL, %"}
+    picture, panels = side_by_side(list(titles.values()), labels, row_height=0.5)
+    for axes, metric in zip(panels, titles, strict=True):
+        axes.axvline(0, color="0.5", linewidth=1)
+        for shift, (arm, colour) in enumerate(_DRAWN.items(), -1):
+            axes.plot([], [], "o-", color=colour, label=arm)
+            for place, result in enumerate(results.values()):
+                if arm in _arms(result):
+                    cut = mean_cut([result.on(metric, "min")], arm)
+                    dot(axes, place + 0.24 * shift, cut.mean, cut[1:], colour)
+    legend_above(picture, panels[0])
+    return {"contest": picture}
+
+
+def mean_cut(results: Collection[Comparison], arm: str) -> Gain:
+    """The mean over tasks of the percentage of plain's score that ``arm`` removes.
+
+    The interval is Welch's, over seeds.
     """
-    means, variances, shares = [], [], []
-    for result in results:
-        cuts = _cuts(result, arm)
-        means.append(fmean(cuts or [0]))
-        if len(cuts) > 1:
-            variances.append(stats.sem(cuts) ** 2)
-            shares.append(variances[-1] ** 2 / (len(cuts) - 1))
+    cuts = [_cuts(result, arm) for result in results]
+    mean, variances = fmean(map(fmean, cuts)), [stats.sem(own) ** 2 for own in cuts]
+    shares = (variance**2 / (len(own) - 1) for variance, own in zip(variances, cuts, strict=True))
     freedom = sum(variances) ** 2 / sum(shares)
-    half_width = float(stats.t.isf(0.025, freedom) * sum(variances) ** 0.5 / len(means))
-    return fmean(means), (fmean(means) - half_width, fmean(means) + half_width)
+    half_width = float(stats.t.isf(0.025, freedom) * sum(variances) ** 0.5 / len(cuts))
+    return Gain(mean, mean - half_width, mean + half_width)
 
 
 def _cuts(result: Comparison, arm: str) -> list[float]:
-    scale = -100 / (result.row("plain").mean or 1)
-    return [scale * change for change in _paired(result, arm, "plain")]
+    row, plain = result.row(arm), result.row("plain").mean
+    if not plain or len(row.differences) < row.seeds:
+        raise ValueError(f"A run failed, and the other seeds would flatter {arm!r} or plain.")
+    return [-100 * difference / plain for difference in row.differences]
 
 
-def _paired(result: Comparison, arm: str, other: str) -> list[float]:
-    own, theirs = (
-        {run.seed: run.final(result.metric) for run in result.runs if run.arm == name}
-        for name in (arm, other)
-    )
-    pairs = ((score, theirs[seed]) for seed, score in own.items())
-    return [a - b for a, b in pairs if a is not None and b is not None]
-
-
-def _summary(aside: Results, searched: Results) -> str:
-    costs = [json.loads((_FOLDER / f"{name}-costs.json").read_text()) for name in aside]
+def _summary() -> str:
+    groups = _classifiers(set_aside=True), _classifiers(set_aside=False)
+    every = [result for group in groups for result in group]
+    arms = list(entrants(TASKS["digits"]))[1:]
+    complete = [result for result in every if _arms(result) >= set(arms)]
 
     def cells(arm: str) -> list[str]:
-        every = (*aside.values(), *searched.values())
-        verdicts = [row.verdict for result in every for row in result.rows if row.arm == arm]
-        ratios = sorted(cost[arm][0] for cost in costs if arm in cost)
-        return [
-            arm,
-            *(with_interval(*mean_cut(part.values(), arm), "+.1f") for part in (aside, searched)),
-            f"{verdicts.count('better')}, {verdicts.count('worse')} of {len(verdicts)}",
-            " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (ratios[0], ratios[-1]))),
-        ]
+        means = (
+            format(mean_cut(group, arm), "+.1f") if all(arm in _arms(r) for r in group) else "-"
+            for group in (*groups, complete)
+        )
+        cuts = [mean_cut([result], arm) for result in every if arm in _arms(result)]
+        better, worse = sum(cut.low > 0 for cut in cuts), sum(cut.high < 0 for cut in cuts)
+        return [arm, *means, f"{better} better, {worse} worse, of {len(cuts)}"]
 
-    header = ["arm", "cut in error, %: set aside", "searched", "tasks better, worse", "step time"]
-    return table(header, map(cells, (MEMORY, SNAPSHOT, *_RIVALS)))
+    header = ["cut in error, %", "set aside", "searched", f"the {len(complete)} with every arm"]
+    return table([*header, "tasks"], map(cells, arms))
 
 
-def _differences(results: Results, metric: str, arms: tuple[str, ...]) -> str:
-    def cells(name: str, result: Comparison) -> list[object]:
-        rows: dict[str, Row] = {row.arm: row for row in result.on(metric, "min").rows}
-        style = ".4f" if TASKS[name].activation == "identity" else ".2f"
-        style = ".3f" if metric == "test_nll" else style
-        plain = with_interval(rows["plain"].mean, None, style)
-        changes = (difference(rows[arm], style) if arm in rows else "-" for arm in arms)
-        return [name, rows["plain"].seeds, plain, *changes]
-
-    return table(["task", "seeds", "plain", *arms], (cells(*item) for item in results.items()))
+def _by_task(results: dict[str, Comparison], arms: tuple[str, ...]) -> str:
+    rows = (
+        [arm, *(format(mean_cut([result], arm), "+.1f") for result in results.values())]
+        for arm in arms
+    )
+    return table(["cut in error, %", *results], rows)
 
 
-def _against_elr(results: Results) -> str:
-    def cells(name: str, result: Comparison) -> list[str]:
-        errors = (result.row(arm).mean for arm in ("plain", "ELR", FOR_WRONG_LABELS))
-        changes = _paired(result, FOR_WRONG_LABELS, "ELR")
-        gap = with_interval(fmean(changes), mean_interval(changes, 0.05), "+.2f")
-        return [name, *(with_interval(error, None, ".2f") for error in errors), gap]
+def _not_run() -> str:
+    results = _results()
+    lacking = [n for n, result in results.items() if _arms(result) < set(entrants(TASKS[n]))]
+    groups = {"Not run": TASKS.keys() - results.keys(), "Run with only some arms": lacking}
+    lines = (
+        f"- **{title}:** {', '.join(f'`{name}`' for name in sorted(names))}."
+        for title, names in groups.items()
+        if names
+    )
+    return "\n".join(lines)
 
-    header = ["task", "plain", "ELR", FOR_WRONG_LABELS, "ours less ELR"]
-    return table(header, (cells(*item) for item in results.items()))
+
+def _results() -> dict[str, Comparison]:
+    return {name: load(name, _FOLDER) for name in TASKS if (_FOLDER / f"{name}.json").exists()}
+
+
+def _classifiers(set_aside: bool) -> list[Comparison]:
+    own = (name for name in _results() if _classifies(name) and TASKS[name].set_aside == set_aside)
+    return [load(name, _FOLDER) for name in own]
+
+
+def _classifies(name: str) -> bool:
+    return ENTRANTS[CLASS_MEMORY].enters(TASKS[name])
+
+
+def _arms(result: Comparison) -> set[str]:
+    return {row.arm for row in result.rows}

@@ -31,7 +31,10 @@ class Gain(NamedTuple):
         return cls(fmean(gains), fmean(gains) - half, fmean(gains) + half)
 
     def __str__(self) -> str:
-        text = with_interval(self.mean, (self.low, self.high), "+.2f")
+        return format(self)
+
+    def __format__(self, style: str) -> str:
+        text = with_interval(self.mean, (self.low, self.high), style or "+.2f")
         return text if self.low <= 0 <= self.high else f"**{text}**"
 
 

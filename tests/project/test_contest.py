@@ -1,40 +1,41 @@
-import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from benchmarks.contest import __main__ as contest
-from benchmarks.contest import methods, problems, scores, training, tuning
+from benchmarks.contest import methods, problems, training, tuning
 from benchmarks.contest.arms import entrants
 from benchmarks.contest.tasks import TASKS
 from benchmarks.contest.training import train
 from benchmarks.publish.contest import mean_cut
-from retroopt import Comparison
+from retroopt import Comparison, DistillWrapper
 from retroopt._compare.run import Run
+from retroopt._studies.data import Split, Splits
 from tests import helpers as h
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SETTINGS = {"lr": 0.01, "schedule": "cosine", "weight_decay": 0.0, "length": 0.02}
+SETTINGS = {"lr": 0.01, "schedule": "cosine", "weight_decay": 0.0}
 
 
-def test_the_command_tunes_reports_and_times_every_arm(tmp_path):
-    name = "fashion-tenth-40-wrong"
-    for more in ([], ["--time"]):
-        contest.main([name, "--quick", "--out", str(tmp_path), *more])
+@pytest.mark.parametrize("only", [[], ["--arms", "class memory"]])
+def test_the_command_tunes_and_reports_its_arms(only, tmp_path):
+    name = "fashion-wrong-labels"
+    contest.main([name, "--quick", "--out", str(tmp_path), *only])
     result = Comparison.load(tmp_path / "contest" / f"{name}.json")
-    costs = json.loads((tmp_path / "contest" / f"{name}-costs.json").read_text())
-    assert list(costs) == [row.arm for row in result.rows[:-2]] == list(entrants(TASKS[name]))
+    expected = ["plain", *only[1:]] if only else list(entrants(TASKS[name]))
+    assert [row.arm for row in result.rows] == expected
     assert all(row.failed == 0 and "lr" in row.tuned for row in result.rows)
 
 
 @pytest.mark.parametrize("name", TASKS)
 def test_every_arm_of_every_task_trains(name):
-    task = TASKS[name]
+    task = replace(TASKS[name], epochs=2)
     problem = task.problem(None)
-    for method, strengths in entrants(task).values():
+    for method, strengths, _ in entrants(task).values():
         found = train(task, problem, "test", 0, method, strength=max((0, *strengths)), **SETTINGS)
         assert all(map(math.isfinite, found.values()))
 
@@ -56,10 +57,9 @@ def test_every_arm_has_five_trials_and_keeps_the_best():
 
 
 def test_exactly_the_stated_share_of_training_labels_is_wrong():
-    clean = TASKS["digits"].problem(None)
-    noisy = problems.with_wrong_labels(clean, 0.4)
-    wrong = [int((a.labels != b.labels).sum()) for a, b in zip(clean.data, noisy.data, strict=True)]
-    assert wrong == [400, 0, 0]
+    whole = Split(torch.zeros(1000, 1), torch.arange(1000) % 10)
+    noisy = problems.wrong_labels(Splits(whole, whole, whole)).data
+    assert [int((y != whole.labels[: len(y)]).sum()) for _, y in noisy] == [40, 0, 0]
 
 
 def test_early_learning_follows_its_formula():
@@ -86,33 +86,33 @@ def test_online_smoothing_follows_its_formula():
         torch.testing.assert_close(method.loss(x, y, index), expected)
 
 
-def test_a_run_is_tested_at_its_best_validation_report(monkeypatch):
-    task, validation_errors = TASKS["noisy-news"], iter([9, 4, 2, 3, 8])
-    problem, tested = task.problem(None), []
+def test_batch_means_are_a_class_memory_that_holds_only_this_batch():
+    model, (_, x, _), index = h.make_model(), h.make_batches(1, 60)[0], torch.arange(60)
+    y = model(x).argmax(1).where(index % 5 > 0, 0)
+    setting = methods.Setting("softmax", 60, 2, 0)
+    control = methods.BatchMeans(h.sgd(model.parameters()), model, setting)
+    opt = DistillWrapper(torch.optim.SGD(model.parameters(), 0), model, memory="classes", decay=0)
+    task_loss = opt.step(lambda net: net(x), target=y, criterion=F.cross_entropy)
+    term = opt.loss(model(x), y)
+    assert term > 0
+    torch.testing.assert_close(control.loss(x, y, index) - task_loss, term, atol=0, rtol=1e-6)
 
-    def scripted(output, labels, activation):
-        if labels is problem.data.validation.labels:
-            return {"error": next(validation_errors)}
-        tested.append(len(tested))
-        return {"error": 10 * len(tested)}
+
+def test_a_run_is_tested_at_its_best_validation_report(monkeypatch):
+    task, validation_errors, outputs = TASKS["noisy-news"], iter([9, 4, 2, 3, 8]), []
+    problem = task.problem(None)
+    problem = problem._replace(data=problem.data._replace(test=problem.data.validation))
+
+    def scripted(output, labels):
+        outputs.append(output)
+        return {"error": next(validation_errors, 0)}
 
     monkeypatch.setattr(training, "scores", scripted)
-    settings = SETTINGS | {"length": 1}
-    assert train(task, problem, "test", 0, methods.Plain, **settings) == {"test_error": 30}
+    train(task, problem, "test", 0, methods.Plain, **SETTINGS)
+    assert [torch.equal(x, outputs[-1]) for x in outputs[:-1]] == [0, 0, 1, 0, 0]
 
 
-def test_scores_of_a_binary_task():
-    logits, labels = torch.tensor([[0.9], [0.9], [0.3], [0.3]]).logit(), torch.tensor([1, 0, 0, 0])
-    assert scores.scores(logits, labels[:, None].float(), "sigmoid") == pytest.approx(
-        {
-            "error": 100 / 3,
-            "nll": -math.log(0.9 * 0.1 * 0.7 * 0.7) / 4,
-            "calibration_error": (40 + 30) / 2,
-        }
-    )
-
-
-def test_the_mean_cut_counts_a_task_without_the_arm_as_none():
+def test_the_mean_cut_is_over_tasks_with_an_interval_over_seeds():
     def result(**errors):
         runs = [
             Run(arm, seed, {}, {}, "finished", [{"error": error}], [1.0], 1.0)
@@ -121,7 +121,7 @@ def test_the_mean_cut_counts_a_task_without_the_arm_as_none():
         ]
         return Comparison(runs, "error", "min")
 
-    tasks = result(plain=[9, 10, 11], ours=[8, 8, 8]), result(plain=[5, 5], other=[4, 6])
-    cut, interval = mean_cut(tasks, "ours")
+    tasks = result(plain=[9, 10, 11], ours=[8, 8, 8]), result(plain=[5, 5], ours=[5, 5])
     half_width = 4.3027 * 10 / 3**0.5 / 2
-    assert (cut, *interval) == pytest.approx((10, 10 - half_width, 10 + half_width), abs=1e-3)
+    expected = 10, 10 - half_width, 10 + half_width
+    assert mean_cut(tasks, "ours") == pytest.approx(expected, abs=1e-3)

@@ -1,4 +1,4 @@
-"""The data, models and augmentation of the contest's classifier tasks."""
+"""The contest's problems on text."""
 
 import re
 import zlib
@@ -8,38 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.contest.problems import Problem, pictures
-from benchmarks.data import images, labelled_texts
+from benchmarks.contest.problems import Problem, place_in_class
+from benchmarks.data import labelled_texts, text
 from benchmarks.data.labelled_texts import Corpus, Texts
 from retroopt._studies.data import Split, Splits
 
 _WORDS, _BUCKETS, _TOKENS = 48, 8192, 32
 
 
-def cifar(data: Splits, mixup: bool = False) -> Problem:
-    """A fifth of the training images, so that a small network fits them in a few minutes."""
-    train = data.train.take(slice(max(12, len(data.train.labels) // 5)))
-    classes = int(data.train.labels.max()) + 1
-    augment = partial(_mixed, classes) if mixup else _cropped
-    return Problem(data._replace(train=train), partial(_convnet, 3, 32, classes), augment)
+def utterances(dialogues: Splits) -> Problem:
+    """Each turn on its own."""
+    turns = (Split(d.inputs[..., 1:], d.labels).take(d.labels != text.PADDING) for d in dialogues)
+    return _from_text(Splits(*turns), len(text.EMOTIONS))
 
 
-def characters(data: Splits) -> Problem:
-    """241 of Omniglot's characters. Of 20 drawings, 12 train, 3 validate and 5 test."""
-    whole = data.train.take(data.train.labels < 241)
-    share = _place_in_class(whole.labels) / whole.labels.bincount()[whole.labels]
-    masks = share <= 0.6, (share > 0.6) & (share <= 0.75), share > 0.75
-    return Problem(Splits(*map(whole.take, masks)), partial(_convnet, 1, 12, 241), _shifted)
-
-
-def long_tailed(data: Splits) -> Problem:
-    """Each class has 0.6 of the training images of the one before: the last a hundredth."""
-    labels = data.train.labels
-    kept = _place_in_class(labels) <= 3000 * 0.6**labels
-    return pictures(data._replace(train=data.train.take(kept)))
+def ratings(data: Splits) -> Problem:
+    return _from_text(data, data.train.labels.shape[1])
 
 
 def news(corpus: Corpus) -> Problem:
@@ -68,7 +54,9 @@ def pretrained_and_queries(folder: Path) -> tuple[Any, Splits]:
         Split(torch.tensor(tokenizer(part.texts, **shape).input_ids), part.labels)
         for part in (corpus.train, corpus.test)
     )
-    return AutoModel.from_pretrained(name), _with_validation(train, test)
+    data = _with_validation(train, test)
+    thirty_each = data.train.take(place_in_class(data.train.labels) <= 30)
+    return AutoModel.from_pretrained(name), data._replace(train=thirty_each)
 
 
 def generated_queries() -> tuple[Any, Splits]:
@@ -93,6 +81,9 @@ def intents(source: tuple[Any, Splits]) -> Problem:
 
     @torch.no_grad()
     def encoded(split: Split) -> Split:
+        # By length, so that a batch in evaluation holds little padding.
+        split = split.take((split.inputs > 0).sum(1).argsort(stable=True))
+
         def states(tokens: Tensor) -> Tensor:
             output = encoder.eval()(tokens, attention_mask=tokens > 0, output_hidden_states=True)
             return torch.cat([output.hidden_states[-2], tokens[..., None] > 0], 2).half()
@@ -119,11 +110,6 @@ class _LastLayer(nn.Module):
         return logits
 
 
-def _place_in_class(labels: Tensor) -> Tensor:
-    """Counted from 1."""
-    return F.one_hot(labels).cumsum(0).gather(1, labels[:, None])[:, 0]
-
-
 def _with_validation(train: Split, test: Split) -> Splits:
     """A sixth of the training data, in one fixed shuffle."""
     order = torch.randperm(len(train.labels), generator=torch.Generator().manual_seed(0))
@@ -131,24 +117,9 @@ def _with_validation(train: Split, test: Split) -> Splits:
     return Splits(train.take(order[cut:]), train.take(order[:cut]), test)
 
 
-def _convnet(channels: int, width: int, classes: int) -> nn.Module:
-    layers, sizes = nn.Sequential(), (channels, width, 2 * width, 4 * width, 4 * width)
-    for before, after, stride in zip(sizes, sizes[1:], (2, 2, 2, 1), strict=False):
-        convolution = nn.Conv2d(before, after, 3, stride, 1, bias=False)
-        layers.extend([convolution, nn.BatchNorm2d(after), nn.ReLU()])
-    return layers.extend([nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16 * width, classes)])
+def _from_text(data: Splits, outputs: int) -> Problem:
+    def model(features: int) -> nn.Module:
+        hidden = nn.Linear(features, 100), nn.ReLU(), nn.Dropout()
+        return nn.Sequential(*hidden, nn.Linear(100, outputs))
 
-
-def _cropped(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    return images.shift_and_flip(x), y
-
-
-def _shifted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The whole batch by up to two pixels. A character's mirror image would be another one."""
-    return x.roll(torch.randint(-2, 3, (2,)).tolist(), (2, 3)), y
-
-
-def _mixed(classes: int, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    x, y = images.shift_and_flip(x), F.one_hot(y, classes).float()
-    share = torch.distributions.Beta(0.2, 0.2).sample().item()
-    return x.lerp(x.roll(1, 0), share), y.lerp(y.roll(1, 0), share)
+    return Problem(data, partial(model, data.train.inputs.shape[1]))
