@@ -22,6 +22,8 @@ class _Dampened(Recipe):
     """Momentum as a moving average, so that more of it does not lengthen the steps."""
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        if self.optimizer != "sgd":
+            return super().build_optimizer(model)
         momentum = float(self.momentum)
         return torch.optim.SGD(model.parameters(), self.lr, momentum, dampening=momentum)
 
@@ -37,8 +39,8 @@ READINGS = {
     "dampening": _Dampened(lenet, 0),
 }
 """What the paper's "LeNet, SGD, lr=0.1" may have been."""
-READING = "relu"
-"""The one that its rows are run with."""
+READING = "dampening"
+"""The one whose plain training matches the paper's, and that its rows are run with."""
 
 
 def _row(seeds: int, schedule: Schedule = FASHION, momentum: float = 0.5, **more: Any) -> Workload:
