@@ -13,6 +13,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from retroopt import DistillWrapper, RetroWrapper
 
+SAMPLES = 10_000
+
 
 @dataclass
 class Bench:
@@ -84,6 +86,22 @@ def _distill_by_hand(bench: Bench) -> Arm:
     return Arm(step)
 
 
+def _memory_by_hand(bench: Bench) -> Arm:
+    """The least that a memory can be: one read, the term and one write, with no check."""
+    with torch.no_grad():
+        classes = bench.forward(bench.model).shape[1]
+    table = torch.zeros(SAMPLES, classes, device=bench.labels.device)
+    index = torch.randperm(SAMPLES)[: len(bench.labels)]
+
+    def step() -> None:
+        output, past = bench.forward(bench.model), table[index]
+        term = distillation_by_hand(output, past, bench.labels)
+        table[index] = past.lerp(output.detach().to(past), 0.5)
+        bench.descend(F.cross_entropy(output, bench.labels) + term, bench.optimizer)
+
+    return Arm(step)
+
+
 def _ours(wrapper: Any, bench: Bench, *, own_loop: bool = False, **settings: Any) -> Arm:
     periodic = wrapper is RetroWrapper and "memory" not in settings
     settings |= {"period": None} if periodic else {}
@@ -122,9 +140,10 @@ ARMS: dict[str, Callable[[Bench], Arm]] = {
     "distill step()": _distill,
     "distill loss()": partial(_distill, own_loop=True),
     "distill compiled": partial(_distill, compile=True),
-    "retro memory": partial(_retro, memory=10_000),
-    "distill memory": partial(_distill, memory=10_000),
-    "distill memory loss()": partial(_distill, memory=10_000, own_loop=True),
+    "memory by hand": _memory_by_hand,
+    "retro memory": partial(_retro, memory=SAMPLES),
+    "distill memory": partial(_distill, memory=SAMPLES),
+    "distill memory loss()": partial(_distill, memory=SAMPLES, own_loop=True),
     "distill memory 10M": partial(_distill, memory=10_000_000),
     "class memory loss()": partial(_distill, memory="classes", own_loop=True),
     "retro warm-up": partial(_retro, warmup=_NEVER),
