@@ -95,7 +95,7 @@ def _lengths() -> str:
             spread = _mean(spreads, ".1f") if spreads else "-"
             rows.append([data, epochs, _name(row.arm), f"{row.mean:.2f}", gap, spread])
     if len(results) == 1 and all(row[-1] == "-" for row in rows):  # It would repeat the main table.
-        return "Only one length of training has been measured."
+        return f"Only {EPOCHS} epochs of training were measured."
     return table(["data", "epochs", "loss", "test error, %", "minus cross-entropy", "spread"], rows)
 
 

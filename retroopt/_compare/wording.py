@@ -17,7 +17,7 @@ _FINDINGS: dict[Verdict, str] = {
     "better": "did better",
     "worse": "did worse",
     "no useful difference": "made no useful difference",
-    UNDECIDED: "could not be told apart",
+    UNDECIDED: "could not be told from it",
     "no verdict until rerun": "must wait for runs that died of the machine",
 }
 
