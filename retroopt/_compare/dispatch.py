@@ -35,7 +35,8 @@ def dispatch(
         initargs=(uuid.uuid4(),),
     )
     calls = map(joblib.delayed(_call), itertools.repeat(shipment), numbers)
-    with _termination_as_exit(), warnings.catch_warnings(), parallel:
+    # The workers come first. One that was forked with our handler could miss its signal to end.
+    with warnings.catch_warnings(), parallel, _termination_as_exit():
         # After a refusal, joblib would add advice on its own iterators.
         warnings.filterwarnings("ignore", r"\d+ tasks", module="joblib")
         for first in calls:

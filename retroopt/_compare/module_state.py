@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 Place = tuple[str, ...]
-"""A module's name, and the attributes that lead from it to a value."""
+"""A module's name, and the attributes or a function's layers that lead from it to a value."""
 Pickles = dict[Place, bytes]
 
 _WORTH_COMPARING = 1 << 20  # Bytes. Anything larger is data, and is simply replaced.
@@ -120,11 +120,21 @@ def _members(place: Place, owner: Any, module: str) -> Iterator[tuple[Place, Any
             ".".join(here[1:]),
         ):
             yield from _members(here, value, module)
-        while isinstance(value, FunctionType | staticmethod | classmethod):
-            if isinstance(value, FunctionType) and value.__globals__.get("__name__") == module:
+        for number, layer in enumerate(_layers(value)):
+            if isinstance(layer, FunctionType) and layer.__globals__.get("__name__") == module:
                 for part in ("__code__", "__defaults__", "__kwdefaults__"):
-                    yield (*here, part), getattr(value, part)
-            here, value = (*here, "__wrapped__"), getattr(value, "__wrapped__", None)
+                    yield (*here, str(number), part), getattr(layer, part)
+
+
+def _layers(value: object) -> list[object]:
+    """A function and its wrappers, from the inside out.
+
+    Counted so, a layer has one number in every process, although torch wraps an optimizer's
+    ``step`` only where an instance was made.
+    """
+    if not isinstance(value, FunctionType | staticmethod | classmethod):
+        return []
+    return [*_layers(getattr(value, "__wrapped__", None)), value]
 
 
 def _get(place: Place) -> Any:
@@ -133,6 +143,8 @@ def _get(place: Place) -> Any:
 
 def _attribute(owner: Any, name: str) -> Any:
     """Of a class, the member as it was defined: a class method is not bound."""
+    if name.isdigit():
+        return _layers(owner)[int(name)]
     return vars(owner)[name] if name in getattr(owner, "__dict__", ()) else getattr(owner, name)
 
 

@@ -130,7 +130,10 @@ def mapped(model):
     [
         saved_and_copied,
         mapped,
-        partial(torch.jit.trace, example_inputs=X),
+        pytest.param(
+            lambda model: torch.jit.trace(model, X),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="removed from torch"),
+        ),
         partial(torch.compile, backend="eager", fullgraph=True),
         lambda model: torch.compile(lambda x: model(x), backend="eager", fullgraph=True),
     ],

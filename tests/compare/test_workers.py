@@ -9,6 +9,7 @@ from functools import partial
 
 import joblib
 import pytest
+import torch
 from dask.distributed import Client
 
 from tests import helpers as h
@@ -192,6 +193,25 @@ def test_an_ordinary_script_gives_the_same_table_in_parallel(tmp_path, backend):
     assert not any(failed for table in tables for *_, failed, _ in table)
 
 
+FORKED = """
+import joblib, signal, torch, retroopt
+
+def train(seed, wrap):
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    model = torch.nn.Linear(1, 1)
+    wrap(torch.optim.SGD(model.parameters()), model).step()
+    return model.bias.item()
+
+with joblib.parallel_config("multiprocessing"):
+    result = retroopt.compare(train, goal="min", seeds=2, arms={}, n_jobs=2, directory=None)
+assert [run.status for run in result.runs] == ["finished"] * 2
+"""
+
+
+def test_a_forked_worker_ends_at_once_when_it_is_told_to():
+    h.python("-c", FORKED)
+
+
 @pytest.mark.parametrize("backend", ["loky", "threading"])
 def test_parallel_and_serial_runs_agree(backend):
     with joblib.parallel_config(backend):
@@ -221,6 +241,16 @@ def test_a_dask_cluster():
     with Client(**cluster, dashboard_address=None), joblib.parallel_config("dask"):
         on_dask = compare(train, n_jobs=-1)
     assert histories(on_dask) == histories(compare(train))
+
+
+class OwnOptimizer(torch.optim.Optimizer):
+    def step(self):
+        """torch wraps this when it makes the first instance, which no worker has."""
+
+
+def test_an_optimizer_class_that_was_used_here_alone_travels():
+    OwnOptimizer(h.make_model().parameters(), {})
+    assert histories(compare(train, n_jobs=2)) == histories(compare(train))
 
 
 def test_what_the_compiler_leaves_in_a_module_does_not_travel(monkeypatch):
