@@ -202,9 +202,10 @@ def train(seed, wrap):
     wrap(torch.optim.SGD(model.parameters()), model).step()
     return model.bias.item()
 
+arms = {"twin": retroopt.Arm()}
 with joblib.parallel_config("multiprocessing"):
-    result = retroopt.compare(train, goal="min", seeds=2, arms={}, n_jobs=2, directory=None)
-assert [run.status for run in result.runs] == ["finished"] * 2
+    result = retroopt.compare(train, goal="min", seeds=2, arms=arms, n_jobs=2, directory=None)
+assert [run.status for run in result.runs] == ["finished"] * 4
 """
 
 
