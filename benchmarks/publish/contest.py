@@ -44,7 +44,7 @@ def headlines() -> dict[str, str]:
         results = _classifiers(aside)
         ours, theirs = (mean_cut(results, arm).mean for arm in (CLASS_MEMORY, SMOOTHING))
         parts[f"{name}-tasks"] = str(len(results))
-        parts[f"{name}-cut"], parts[f"{name}-smoothing"] = f"{ours:.0f}%", f"{theirs:.0f}%"
+        parts[f"{name}-cut"], parts[f"{name}-smoothing"] = f"{ours:.1f}%", f"{theirs:.1f}%"
     return parts
 
 
