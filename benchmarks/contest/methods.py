@@ -131,7 +131,7 @@ class BatchMeans(Plain):
 
 
 def _tenth_percentile(values: Tensor) -> Tensor:
-    return values.sort().values[(len(values) - 1) // 10]
+    return values.msort()[(len(values) - 1) // 10]
 
 
 def _shares(labels: Tensor, output: Tensor) -> Tensor:
