@@ -131,7 +131,7 @@ class BatchMeans(Plain):
 
 
 def _tenth_percentile(values: Tensor) -> Tensor:
-    return values.msort()[(len(values) - 1) // 10]
+    return values.sort().values[(len(values) - 1) // 10]
 
 
 def _shares(labels: Tensor, output: Tensor) -> Tensor:
@@ -149,7 +149,7 @@ class EarlyLearning(Plain):
         if self.targets is None:
             self.targets = now.new_zeros(self.setting.samples, now.shape[1])
         self.targets[index] = past = self.targets[index].lerp(F.normalize(now.detach(), p=1), 0.3)
-        agreement = (now * past).sum(1)
+        agreement: Tensor = (now * past).sum(1)
         return self.task_loss(output, y) + self.setting.strength * (-agreement).log1p().mean()
 
 
