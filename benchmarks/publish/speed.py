@@ -18,7 +18,7 @@ _PICTURED = {
     "RetroWrapper\nsnapshot": ("retro loss()", "retro by hand"),
     "DistillWrapper\nsnapshot": ("distill loss()", "distill by hand"),
     "DistillWrapper\nclass memory": ("class memory loss()", None),
-    "DistillWrapper\nsample memory": ("distill memory loss()", None),
+    "DistillWrapper\nsample memory": ("distill memory loss()", "memory by hand"),
 }
 _SCALE = 100  # In percent. The quickest model's bars would flatten all the others.
 _LONG_STEP = 0.01
@@ -131,6 +131,7 @@ def _milliseconds(timed: Timings) -> str:
         "sample memory, in `loss()`": "distill memory loss()",
         "sample memory, in `step()`": "distill memory",
         "the same, with 10 million samples": "distill memory 10M",
+        "a sample memory by hand, with no checks": "memory by hand",
         "`RetroWrapper` in warm-up": "retro warm-up",
         "`DistillWrapper` in warm-up, which averages the weights": "distill warm-up",
     }
