@@ -12,10 +12,15 @@ from benchmarks.paper.workload import Workload
 from benchmarks.publish.claims import CLAIMS, SUBJECTS, Claim
 from benchmarks.publish.gains import Gain, exists, gain_cell, load, plain_cell
 from benchmarks.publish.markdown import span, table
-from benchmarks.publish.panels import dot, legend_above, side_by_side
+from benchmarks.publish.panels import MUTED, dot, legend_above, side_by_side
 from retroopt import Comparison, Row
 
-_COLOURS = {"reproduced": "#1b7837", "not reproduced": "#b2182b", "undecided": "#2166ac"}
+_COLOURS = {
+    "reproduced": "#1b7837",
+    "not reproduced": "#b2182b",
+    "undecided": "#2166ac",
+    "not run": MUTED,
+}
 
 
 class Test(NamedTuple):
@@ -77,16 +82,21 @@ def headlines() -> dict[str, str]:
 
 
 def figure() -> Figure:
-    tests = [test for test in _sorted_claims()[0] if test.claim.gain]
-    labels = [f"{test.claim.source}: {test.claim.setting}" for test in tests]
-    picture, [axes] = side_by_side([""], labels, row_height=0.32)
+    """Every claim that the paper gives a figure for, with those that we have tested first."""
+    tests, waiting = _sorted_claims()
+    shown: list[tuple[Claim, Row | None]] = [(t.claim, t.row) for t in tests if t.claim.gain]
+    shown += [(claim, None) for claim in waiting if claim.gain]
+    labels = [f"{claim.source}: {claim.setting}" for claim, _ in shown]
+    picture, [axes] = side_by_side([""], labels, row_height=0.2)
     axes.axvline(0, color="0.5", linewidth=1)
-    gains = [test.claim.gain or 0 for test in tests]
-    axes.plot(gains, range(len(tests)), "kD", markersize=4, zorder=3, label="the paper")
-    for place, (claim, _, row) in enumerate(tests):
-        word = verdict(row, claim.gain)
+    gains = [claim.gain or 0 for claim, _ in shown]
+    axes.plot(gains, range(len(shown)), "kD", markersize=4, zorder=3, label="the paper")
+    for place, ((claim, row), tick) in enumerate(zip(shown, axes.get_yticklabels(), strict=True)):
+        word = "not run" if row is None else verdict(row, claim.gain)
         colour = _COLOURS[word]
-        if gain := Gain.of(row):
+        if row is None:
+            tick.set_color(colour)
+        elif gain := Gain.of(row):
             dot(axes, place, gain.mean, gain[1:], colour)
         axes.text(
             1.01, place, word, color=colour, va="center", transform=axes.get_yaxis_transform()
