@@ -5,6 +5,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def from_all_ranks(
     tensors: list[Tensor], group: "dist.ProcessGroup | None" = None
 ) -> list[list[Tensor]]:

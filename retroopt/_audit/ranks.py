@@ -10,6 +10,7 @@ from torch import Tensor
 
 from retroopt._audit.admission import label_changed
 from retroopt._audit.record import UNSEEN, Record
+from retroopt._distributed import in_process_group
 
 T = TypeVar("T")
 _RIGHT, _WRONG, _EPOCHS_IN_A_BYTE = 1, 2, 4
@@ -33,7 +34,7 @@ class Ranks:
 
     @property
     def count(self) -> int:
-        running = dist.is_available() and dist.is_initialized()
+        running = in_process_group()
         return dist.get_world_size(self._group) if running else 1
 
     def must_start_afresh(self) -> bool:

@@ -12,7 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from retroopt import _checks
 from retroopt import _torch_internals as internals
-from retroopt._distributed import from_all_ranks
+from retroopt._distributed import from_all_ranks, in_process_group
 from retroopt._graph.batch_graph import BatchGraph
 from retroopt._graph.edges import Edges, mined_pairs, nearest_pairs
 from retroopt._graph.forms import Form, Laplacian, Total, form_of
@@ -92,7 +92,7 @@ def graph_smoothness_loss(
     labels = _checks.class_labels(labels, units.shape[0]).to(units.device)
 
     points, own, ranks = units if alpha == 1 else units * alpha, None, 1
-    if across_ranks and dist.is_available() and dist.is_initialized():
+    if across_ranks and in_process_group():
         point_parts, label_parts = from_all_ranks([points, labels])
         start = sum(map(len, point_parts[: dist.get_rank()]))
         own, ranks = slice(start, start + len(points)), len(point_parts)

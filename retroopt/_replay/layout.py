@@ -1,14 +1,11 @@
 """Where a model keeps its tensors, worked out once and checked cheaply."""
 
-import gc
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
@@ -19,7 +16,7 @@ from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS
 
 _traits = attrgetter("dtype", "device", "shape", "requires_grad")
 _PLAIN = (Tensor, nn.Parameter)
-_PARALLEL = (nn.DataParallel, DistributedDataParallel)
+PARALLEL = (nn.DataParallel, DistributedDataParallel)
 _FABRIC_CHILD = "_forward_module"
 
 
@@ -122,49 +119,6 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def outermost(model: nn.Module) -> nn.Module:
-    """The module that a live pass must go through, to sync gradients and to set the precision."""
-    owner = [model, *_owners(model, DistributedDataParallel)][-1]
-    if unwrap(owner) is not unwrap(model):
-        raise ValueError(
-            f"model is only a part of a {type(owner).__name__}, which step() would go around. Give "
-            "the wrapper the whole model, or add opt.loss(...) in a loop of your own."
-        )
-    return owner
-
-
-def input_device(model: nn.Module) -> torch.device | None:
-    """Where DDP or DataParallel would move this model's inputs."""
-    around = [*model.modules(), *_owners(model, DistributedDataParallel)]
-    parallel: Iterator[Any] = (x for x in around if isinstance(x, _PARALLEL))
-    moves = any(x.device_ids and unwrap(x) is unwrap(model) for x in parallel)
-    return next(model.parameters()).device if moves else None
-
-
-def with_precision(model: nn.Module) -> nn.Module:
-    """Fabric's module around ``model``, if there is one."""
-    return next((x for x in _owners(model) if unwrap(x) is unwrap(model)), model)
-
-
-def _owners(model: nn.Module, *parallel: type) -> list[nn.Module]:
-    """From the inside out. A module does not know who holds it, but the garbage collector does."""
-    kinds = [*parallel] if dist.is_available() and dist.is_initialized() else []
-    for package in ("lightning.fabric", "lightning_fabric"):
-        if wrappers := sys.modules.get(f"{package}.wrappers"):
-            kinds.append(vars(wrappers)["_FabricModule"])
-    wanted = tuple(kinds)
-    if not wanted:
-        return []
-    # The collector does not list what gc.freeze() has set aside, as large runs often ask it to.
-    if frozen := DistributedDataParallel in wanted and gc.get_freeze_count():
-        gc.unfreeze()
-    found = [x for x in gc.get_objects() if issubclass(type(x), wanted)]
-    if frozen:
-        gc.freeze()
-    found = [x for x in found if CHILDREN in vars(x) and x is not model and model in x.modules()]
-    return sorted(found, key=lambda owner: len(list(owner.modules())))
-
-
 class _Holder(nn.Module):
     """Every module as a direct child, so that ``functional_call`` finds each slot in one hop."""
 
@@ -187,7 +141,7 @@ def _merges(kind: type[nn.Module]) -> bool:
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
-    parallel = isinstance(module, _PARALLEL)
+    parallel = isinstance(module, PARALLEL)
     names = (internals.COMPILED_CHILD, internals.CHECKPOINTED_CHILD, _FABRIC_CHILD)
     children = vars(module)[CHILDREN]
     return next((children[n] for n in (("module",) if parallel else names) if n in children), None)

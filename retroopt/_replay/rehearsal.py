@@ -18,7 +18,8 @@ from retroopt._replay.audit import RunAgain, audited
 from retroopt._replay.compiled import FEWEST_OPERATORS, compiled_call
 from retroopt._replay.crawl import reachable
 from retroopt._replay.journal import Journal
-from retroopt._replay.layout import Layout, input_device
+from retroopt._replay.layout import Layout
+from retroopt._replay.owners import input_device
 from retroopt._replay.replay import Findings, ForwardClosure, Replay
 
 Attribute = tuple[nn.Module, str]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from retroopt import _checks
+from retroopt._distributed import in_process_group
 from retroopt._sources.heads import Heads
 from retroopt._sources.pending import PendingWrites
 from retroopt._sources.source import Request, Source
@@ -40,7 +41,7 @@ class Tables(Source):
     def advance(self, step: int) -> None:
         writes = self._pending.take()
         self._heads.end_step()
-        shared = dist.is_available() and dist.is_initialized()
+        shared = in_process_group()
         for head, table in sorted(self._tables.items()):
             self._write(table, [write for number, write in writes if number == head], shared)
 

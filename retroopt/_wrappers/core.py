@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from retroopt import _checks
-from retroopt._replay import layout
+from retroopt._replay.owners import LiveModel, with_precision
 from retroopt._replay.replay import ForwardClosure
 from retroopt._sources import lending
 from retroopt._sources.source import Request, Source
@@ -38,7 +38,6 @@ _SAVED_INSIDE = (
 class _Progress:
     last_term: Tensor | None = None
     past_is_bound: bool = False
-    live_model: nn.Module | None = None
 
 
 class PastWrapper(OptimizerProxy):
@@ -246,7 +245,8 @@ class PastWrapper(OptimizerProxy):
         return f"{type(self).__name__}({self.base!r}, {settings})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_progress": _Progress(self._progress.last_term)}
+        fresh = {"_progress": _Progress(self._progress.last_term), "_live_model": None}
+        return super().__getstate__() | fresh
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -296,19 +296,14 @@ class PastWrapper(OptimizerProxy):
 
     def _bind_past(self) -> None:
         if not self._progress.past_is_bound:
-            self._source.bind(layout.with_precision(self._model), self.base)
+            self._source.bind(with_precision(self._model), self.base)
             self._progress.past_is_bound = True
-
-    def _live_model(self) -> nn.Module:
-        if self._progress.live_model is None:
-            self._progress.live_model = layout.outermost(self._model)
-        return self._progress.live_model
 
     def _nest(self) -> list["PastWrapper"]:
         return [self, *self.base._nest()] if isinstance(self.base, PastWrapper) else [self]
 
     def _listen(self) -> None:
-        self._innermost = innermost(self.base)
+        self._innermost, self._live_model = innermost(self.base), LiveModel(self._model)
         if self._innermost is not None:
             self._clock.watch(self._innermost)
             self._innermost.register_load_state_dict_pre_hook(checkpoint.refuse_entry)

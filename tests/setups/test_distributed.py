@@ -61,6 +61,29 @@ def the_whole_step_on_the_bare_module_syncs(kind, wrapped, folder):
     assert_follows_one_process(kind, parallel)
 
 
+def ddp_may_be_built_after_a_step(folder):
+    model = h.make_model()
+    opt = h.wrap("retro", model)
+    h.train(opt, model, BATCHES[:2], h.whole_step)
+    parallel = DistributedDataParallel(model)
+    h.train(opt, model, own_half(BATCHES[2:]), h.whole_step)
+    assert_follows_one_process("retro", parallel)
+
+
+def ddp_may_be_rebuilt_to_sync_unfrozen_weights(given, folder):
+    def trained(parallel, batches):
+        model = h.make_model()
+        model[0].requires_grad_(False)
+        first = parallel(model)
+        opt = h.wrap("retro", first if given == "the first" else model)
+        h.train(opt, model, batches[:4], h.whole_step)
+        second = parallel(model.requires_grad_())
+        return h.train(opt, second, batches[4:], h.whole_step)
+
+    expected = trained(lambda model: model, BATCHES)
+    h.assert_same(trained(DistributedDataParallel, own_half(BATCHES)).module, expected)
+
+
 def a_discarded_batch_is_forgotten(scheme, folder):
     model = PARALLEL[scheme](h.make_model())
     opt = h.wrap("distill-memory", model)
@@ -206,6 +229,8 @@ CASES = {
             for k in h.KINDS
             for w in ("first", "last")
         ),
+        (ddp_may_be_built_after_a_step,),
+        *((ddp_may_be_rebuilt_to_sync_unfrozen_weights, g) for g in ("the first", "the model")),
         *((a_discarded_batch_is_forgotten, scheme) for scheme in ("ddp", "fsdp2")),
         *((zero_redundancy_resumes, k) for k in h.KINDS),
         *((accumulates_without_syncing, k, s) for k in h.KINDS for s in ("ddp", "fsdp2")),
