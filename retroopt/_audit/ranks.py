@@ -34,8 +34,7 @@ class Ranks:
 
     @property
     def count(self) -> int:
-        running = in_process_group()
-        return dist.get_world_size(self._group) if running else 1
+        return dist.get_world_size(self._group) if in_process_group() else 1
 
     def must_start_afresh(self) -> bool:
         """Every rank has the whole record after a join or a load, and only one may keep it."""

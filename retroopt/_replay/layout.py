@@ -67,8 +67,9 @@ class Layout:
         """The persistent buffers, looked up anew because a forward pass may replace them."""
         return {name: owner.__dict__[BUFFERS][key] for name, (owner, key) in self._buffers.items()}
 
-    def owner_of(self, buffer: str) -> nn.Module:
-        return self._buffers[buffer][0]
+    @property
+    def buffer_owners(self) -> dict[str, nn.Module]:
+        return {name: owner for name, (owner, _) in self._buffers.items()}
 
     def tensors(self) -> dict[str, Tensor]:
         return self.parameters | self.buffers()

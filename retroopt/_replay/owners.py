@@ -4,7 +4,6 @@ import gc
 import sys
 import weakref
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
@@ -26,7 +25,6 @@ class LiveModel:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        _note_each_ddp()
         self._model = self._outermost = model
         self._ddps_seen = -1
 
@@ -36,21 +34,21 @@ class LiveModel:
         return self._outermost
 
 
-@cache
-def _note_each_ddp() -> None:
-    def note(parent: nn.Module, *_: object) -> None:
-        if isinstance(parent, DistributedDataParallel):
-            _DDPS.append(weakref.ref(parent))
+def _note_ddp(parent: nn.Module, *_: object) -> None:
+    if isinstance(parent, DistributedDataParallel):
+        _DDPS.append(weakref.ref(parent))
 
-    register_module_module_registration_hook(note)
+
+# At import, because nothing on a DDP module tells later whether it is the newest.
+register_module_module_registration_hook(_note_ddp)
 
 
 def _outermost(model: nn.Module) -> nn.Module:
     built = reversed(_DDPS) if in_process_group() else ()
     alive = (ddp for reference in built if (ddp := reference()) is not None)
-    newest = next((ddp for ddp in alive if unwrap(ddp) is unwrap(model)), model)
-    model = model if newest in model.modules() else newest
-    owner = [model, *_owners(model, DistributedDataParallel)][-1]
+    newest = next((ddp for ddp in alive if unwrap(model) in ddp.modules()), model)
+    start = model if newest in model.modules() else newest
+    owner = [start, *_owners(start, DistributedDataParallel)][-1]
     if unwrap(owner) is not unwrap(model):
         raise ValueError(
             f"model is only a part of a {type(owner).__name__}, which step() would go around. Give "

@@ -38,15 +38,10 @@ class SavedWeights:
             or self.layout.modules[0] is not self.model
             or not self.layout.is_current()
         ):
-            self.just_loaded = False
             old, self.layout, self._checksums = self.layout, Layout(self.model), {}
-            names = {id(live): name for name, live in old.parameters.items()}
-            renamed = {
-                name: self.tensors[names[id(live)]]
-                for name, live in self.layout.parameters.items()
-                if names.get(id(live)) in self.tensors
-            }
-            self.fit(self.tensors | renamed | self._reparametrised(old))
+            past = self.tensors if self.just_loaded else self._not_replaced(old)
+            self.just_loaded = False
+            self.fit(past | self._renamed(old) | self._reparametrised(old))
         return self.layout
 
     def fit(self, past: Mapping[str, Tensor]) -> None:
@@ -137,18 +132,43 @@ class SavedWeights:
 
     def _packed_buffers(self) -> dict[str, Tensor]:
         """A quantised model's weights. A mask or a queue has another type, or a trained weight."""
+        owners = self.layout.buffer_owners
         packed = {
             name: buffer
             for name, buffer in self.layout.buffers().items()
             if buffer.dtype in (torch.int8, torch.int32) and buffer.numel() > SMALL
             if type(buffer) is Tensor and buffer.layout is torch.strided
-            if not any(p.requires_grad for p in self.layout.owner_of(name).parameters())
+            if not any(p.requires_grad for p in owners[name].parameters())
         }
         return packed if sum(buffer.numel() for buffer in packed.values()) > FEW_FROZEN else {}
 
     def _dtype(self, name: str, live: Tensor) -> torch.dtype:
         blends = self.averaged and name in self.layout.parameters and live.is_floating_point()
         return _checks.working_dtype(live) if blends else live.dtype
+
+    def _not_replaced(self, old: Layout) -> dict[str, Tensor]:
+        """A new layer under an old name has no past, unless it was filled from the old one."""
+        new = self.layout
+        replaced = {
+            name
+            for name in old.parameters.keys() & new.parameters.keys()
+            if not _continues(old.parameters[name], new.parameters[name])
+        }
+        owners = old.buffer_owners
+        replaced |= {
+            n for n, owner in new.buffer_owners.items() if owners.get(n, owner) is not owner
+        }
+        return {name: past for name, past in self.tensors.items() if name not in replaced}
+
+    def _renamed(self, old: Layout) -> dict[str, Tensor]:
+        names = {id(live): name for name, live in old.parameters.items()}
+        found = {}
+        for name, live in self.layout.parameters.items():
+            if (was := names.get(id(live))) in self.tensors:
+                found[name] = self.tensors[was]
+                if was == f"{name}_orig" and f"{name}_mask" in self.tensors:  # prune.remove()
+                    found[name] = found[name] * self.tensors[f"{name}_mask"]
+        return found
 
     def _reparametrised(self, old: Layout) -> dict[str, Tensor]:
         """The past of each weight that has just been parametrised, in its new coordinates."""
@@ -169,6 +189,21 @@ def _fitted(past: Tensor | None, live: Tensor, dtype: torch.dtype) -> Tensor:
         return past.to(live.device, dtype)
     fitted = live.to(dtype, copy=True)
     if past is not None and past.ndim == live.ndim:
-        common = tuple(slice(min(a, b)) for a, b in zip(past.shape, live.shape, strict=True))
+        common = _overlap(past, live)
         fitted[common] = past[common]
     return fitted
+
+
+def _continues(old: Tensor, new: Tensor) -> bool:
+    """Whether ``new`` is ``old``, or a cast or resized copy of it."""
+    if new is old:
+        return True
+    if new.ndim != old.ndim or old.is_meta or new.is_meta:
+        return False
+    old, new = sharding.local(old), sharding.local(new)
+    common = _overlap(old, new)
+    return torch.equal(old[common].to(new), new[common])
+
+
+def _overlap(first: Tensor, second: Tensor) -> tuple[slice, ...]:
+    return tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape, strict=True))

@@ -49,7 +49,9 @@ class OptimizerProxy(Optimizer):
         return getattr(owner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name.startswith("_") or name == "base" or callable(getattr(type(self), name, None))
+        if name == "base":
+            raise AttributeError("base is fixed at construction. Wrap the new optimizer anew.")
+        is_own = name.startswith("_") or callable(getattr(type(self), name, None))
         if is_own or (owner := self._owner_of(name)) is None:
             super().__setattr__(name, value)
         else:

@@ -84,6 +84,18 @@ def ddp_may_be_rebuilt_to_sync_unfrozen_weights(given, folder):
     h.assert_same(trained(DistributedDataParallel, own_half(BATCHES)).module, expected)
 
 
+def the_newest_ddp_is_used_or_refused(folder):
+    model = h.make_model()
+    first, second = (DistributedDataParallel(model) for _ in range(2))
+    first.forward = None  # A step through it would fail.
+    opt = h.wrap("retro", model)
+    h.train(opt, second, own_half(BATCHES), h.whole_step)
+    assert_follows_one_process("retro", model)
+    larger = DistributedDataParallel(torch.nn.Sequential(model))
+    with pytest.raises(ValueError, match="only a part"):
+        h.whole_step(opt, larger, BATCHES[0])
+
+
 def a_discarded_batch_is_forgotten(scheme, folder):
     model = PARALLEL[scheme](h.make_model())
     opt = h.wrap("distill-memory", model)
@@ -230,6 +242,7 @@ CASES = {
             for w in ("first", "last")
         ),
         (ddp_may_be_built_after_a_step,),
+        (the_newest_ddp_is_used_or_refused,),
         *((ddp_may_be_rebuilt_to_sync_unfrozen_weights, g) for g in ("the first", "the model")),
         *((a_discarded_batch_is_forgotten, scheme) for scheme in ("ddp", "fsdp2")),
         *((zero_redundancy_resumes, k) for k in h.KINDS),

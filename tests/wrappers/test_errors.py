@@ -162,3 +162,10 @@ def test_a_short_period_is_warned_of_at_the_users_line():
         damped.weight = 1
     with pytest.warns(ShortPeriodWarning):
         opt.kappa = 1
+
+
+def test_the_wrapped_optimizer_cannot_be_swapped():
+    model = h.make_model()
+    opt = h.wrap("retro", model)
+    with pytest.raises(AttributeError, match="Wrap the new optimizer anew"):
+        opt.base = h.sgd(model.parameters())

@@ -249,9 +249,21 @@ def test_the_snapshot_follows_a_cast_and_a_move():
 
 def test_resized_embeddings_keep_the_past_of_their_old_rows():
     model, opt, then = aged(lambda: nn.Sequential(nn.Embedding(4, 3)))
-    model[0] = nn.Embedding(6, 3)
+    model[0] = nn.Embedding.from_pretrained(torch.cat([model[0].weight, torch.randn(2, 3)]), False)
     expected = torch.cat([then[0].weight, model[0].weight[4:]])
     torch.testing.assert_close(opt.past(lambda net: net(torch.arange(6))), expected)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 4])
+def test_a_new_head_does_not_inherit_the_past_of_the_old_one(classes):
+    def head(classes):
+        return nn.Sequential(nn.Linear(3, classes), nn.BatchNorm1d(classes))
+
+    model, opt, then = aged(lambda: nn.Sequential(nn.Embedding(4, 3), head(3)))
+    model[1] = then[1] = head(classes)
+    model[1][1].running_mean.fill_(2)
+    expected = then.eval()(torch.arange(4))
+    torch.testing.assert_close(opt.past(lambda net: net(torch.arange(4))), expected)
 
 
 def test_autocast_reaches_the_past_and_keeps_no_stale_cast():

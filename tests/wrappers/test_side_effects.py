@@ -374,6 +374,15 @@ def test_each_methodcaller_is_audited():
         opt.past(methodcaller("extra_repr"))
 
 
+def test_the_past_stays_pruned_when_pruning_is_made_permanent():
+    model, opt, _ = aged(small)
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    before, kept = opt.past(forward), model[0].weight_mask.bool()
+    prune.remove(model[0], "weight")
+    torch.testing.assert_close(opt.past(forward), before)
+    assert torch.equal(opt.past_state_dict()["0.weight"] != 0, kept)
+
+
 def nest(model):
     model[0] = nn.Sequential(model[0])
 
