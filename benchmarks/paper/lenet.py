@@ -100,10 +100,11 @@ def _digits_momentum() -> Workload:
     )
 
 
-# The seeds of the tables' rows are those of power.seeds_for, on the pilot run.
+# The seeds of the tables' rows are those of power.seeds_for, on the pilot, lenet-relu.
 WORKLOADS = {
     "lenet-screen": _screen(),
     **{f"lenet-baselines-{reading}": _baselines(reading) for reading in READINGS},
+    "lenet-relu": fashion_workload(READINGS["relu"], seeds=3, first_seed=0, pictures=True),
     "fashion-mnist-lenet": _row(10, pictures=True),
     "lenet-momentum-0.7": _row(49, momentum=0.7),
     "lenet-momentum-0.9": _row(18, momentum=0.9),

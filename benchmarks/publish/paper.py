@@ -13,7 +13,7 @@ from benchmarks.publish.markdown import table, with_interval
 from retroopt import Comparison, Row, Run
 from retroopt._compare import figures as drawings
 
-_PICTURED = ("fashion-mnist-lenet", "fashion-mnist-acgan-narrow")
+_PICTURED = ("lenet-relu", "fashion-mnist-acgan-narrow")
 
 
 def tables() -> dict[str, str]:

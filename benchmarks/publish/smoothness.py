@@ -3,21 +3,32 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.options import RESULTS
 from benchmarks.publish.markdown import table, with_interval
+from benchmarks.publish.panels import OURS, RIVAL, legend_above
 from benchmarks.smoothness.__main__ import EPOCHS
 from benchmarks.smoothness.corruptions import NAMES, mean_corruption_error
-from benchmarks.smoothness.losses import COMBINATORIAL, CROSS_ENTROPY
-from retroopt import Comparison
+from benchmarks.smoothness.losses import COMBINATORIAL, CROSS_ENTROPY, RANDOM_WALK
+from retroopt import Comparison, Row
 from retroopt._compare.labels import label
 from retroopt._compare.statistics import mean_interval
 
 _STEM = RESULTS / "smoothness-fashion-mnist"
+_DATA = {
+    "fashion-mnist": "Fashion-MNIST",
+    "cifar-10": "CIFAR-10",
+    "cifar-100": "CIFAR-100",
+    "svhn": "SVHN",
+}
+_FORMS = {COMBINATORIAL: RIVAL, RANDOM_WALK: OURS}
 _CLASSES = [
     "T-shirt",
     "trouser",
@@ -32,80 +43,108 @@ _CLASSES = [
 ]
 
 
+class _Length(NamedTuple):
+    data: str
+    epochs: int
+    result: Comparison
+
+
 def tables() -> dict[str, str]:
-    return _classification() | {"length": _lengths()}
+    losses = Comparison.load(f"{_STEM}-losses.json")
+    return {
+        "losses": _losses(losses),
+        "length": _length_table(),
+        "sizes": _sizes(losses),
+        "tuned": _tuned(),
+    }
 
 
-def _classification() -> dict[str, str]:
-    tuning, losses, sizes = (
-        Comparison.load(f"{_STEM}-{p}.json") for p in ("tuning", "losses", "sizes")
-    )
-    baseline = _errors(losses, CROSS_ENTROPY, "argmax")
+def figures() -> dict[str, Figure]:
+    return {
+        "smoothness-plane": _plane(),
+        "smoothness-corruptions": _corruptions(),
+        "smoothness-length": _length_picture(),
+    }
 
-    def cells(arm: str) -> list[str]:
-        def error(kind: str) -> str:
-            return f"{fmean(run['test'] for run in _errors(losses, arm, kind)):.2f}"
 
-        if arm == CROSS_ENTROPY:
-            return [arm, error("argmax"), *"----"]
-        pairs = list(zip(_errors(losses, arm, "10-nn"), baseline, strict=True))
-        gaps = [own["test"] - theirs["test"] for own, theirs in pairs]
+def _losses(result: Comparison) -> str:
+    baseline = _errors(result, CROSS_ENTROPY, "argmax")
+
+    def cells(row: Row) -> list[str]:
+        start = [row.arm, f"{row.mean:.2f}"]
+        if row.arm == CROSS_ENTROPY:
+            return [*start, *"-----"]
+        pairs = list(zip(_errors(result, row.arm, "10-nn"), baseline, strict=True))
         corrupted = (
             _mean([mean_corruption_error(*pair, relative=relative) for pair in pairs], ".0f")
             for relative in (False, True)
         )
-        others = f"{error('1-nn')} / {error('svc')}"
-        return [_name(arm), error("10-nn"), _mean(gaps, "+.2f"), *corrupted, others]
+        spread = fmean(run.history[-1]["spread"] or 0 for run in result.runs_of(row))
+        others = (
+            fmean(run["test"] for run in _errors(result, row.arm, k)) for k in ("1-nn", "svc")
+        )
+        rest = [f"{spread:.0f}", "{:.2f} / {:.2f}".format(*others)]
+        return [*start, _mean(row.differences, "+.2f"), *corrupted, *rest]
 
+    header = ["loss", "test error, %", "minus cross-entropy", "MCE", "relative MCE", "spread"]
+    return table([*header, "1-NN / SVC"], map(cells, result.rows))
+
+
+def _sizes(losses: Comparison) -> str:
+    sizes = Comparison.load(f"{_STEM}-sizes.json")
     by_size = {row.arm: _errors(sizes, row.arm, "10-nn") for row in sizes.rows}
-    slides = next(row.arm for row in losses.rows if _name(row.arm) == COMBINATORIAL)
-    by_size["size 64"] = _errors(losses, slides, "10-nn")[: sizes.rows[0].seeds]
+    by_size["size 64"] = _errors(losses, COMBINATORIAL, "10-nn")[: sizes.rows[0].seeds]
     ordered = sorted(by_size, key=lambda name: int(name.split()[1]))
-    return {
-        "tuned": "; ".join(f"{_name(r.arm)}: `{label(r.tuned)}`" for r in tuning.rows) + ".",
-        "losses": table(
-            ["loss", "test error, %", "minus cross-entropy", "MCE", "relative MCE", "1-NN / SVC"],
-            (cells(row.arm) for row in losses.rows),
-        ),
-        "sizes": table(
-            ["output", "10-NN test error, %"],
-            ([name, _mean([run["test"] for run in by_size[name]], ".1f")] for name in ordered),
-        ),
-    }
+    return table(
+        ["output", "10-NN test error, %"],
+        ([name, _mean([run["test"] for run in by_size[name]], ".1f")] for name in ordered),
+    )
 
 
-def _lengths() -> str:
-    """The gap to cross-entropy, for each data set and length of training that has been run."""
-    results = {}
-    for file in RESULTS.glob("smoothness-*-losses.json"):
-        [(data, epochs)] = re.findall(r"smoothness-(.+?)(?:-(\d+)-epochs)?-losses", file.stem)
-        results[data, int(epochs or EPOCHS)] = Comparison.load(file)
-    rows = []
-    for (data, epochs), result in sorted(results.items()):
-        baseline = [run["test"] for run in _errors(result, CROSS_ENTROPY, "argmax")]
-        for row in result.rows:
-            runs = result.runs_of(row)
-            spreads = [
-                value for run in runs if (value := run.history[-1].get("spread")) is not None
-            ]
-            gap = "-"
-            if row.arm != CROSS_ENTROPY:
-                pairs = zip(_errors(result, row.arm, "10-nn"), baseline, strict=True)
-                gap = _mean([own["test"] - theirs for own, theirs in pairs], "+.2f")
-            spread = _mean(spreads, ".1f") if spreads else "-"
-            rows.append([data, epochs, _name(row.arm), f"{row.mean:.2f}", gap, spread])
-    if len(results) == 1 and all(row[-1] == "-" for row in rows):  # It would repeat the main table.
-        return f"Only {EPOCHS} epochs of training were measured."
-    return table(["data", "epochs", "loss", "test error, %", "minus cross-entropy", "spread"], rows)
+def _tuned() -> str:
+    def line(data: str, epochs: int, result: Comparison) -> str:
+        winners = "; ".join(f"{row.arm} `{label(row.tuned)}`" for row in result.rows)
+        return f"- {_DATA[data]}, at {epochs} epochs: {winners}."
+
+    return "\n".join(line(*length) for length in _lengths("tuning"))
 
 
-def _name(arm: str) -> str:
-    """Some result files call the combinatorial form by the name of the whole method."""
-    return COMBINATORIAL if arm == "smoothness" else arm
+def _lengths(part: str) -> list[_Length]:
+    """Each data set and length of training for which this part has been run."""
+    found = []
+    for file in RESULTS.glob(f"smoothness-*-{part}.json"):
+        [(data, epochs)] = re.findall(rf"smoothness-(.+?)(?:-(\d+)-epochs)?-{part}", file.stem)
+        found.append(_Length(data, int(epochs or EPOCHS), Comparison.load(file)))
+    return sorted(found, key=lambda length: (list(_DATA).index(length.data), length.epochs))
 
 
-def figures() -> dict[str, Figure]:
-    return {"smoothness-plane": _plane(), "smoothness-corruptions": _corruptions()}
+def _length_table() -> str:
+    def cells(data: str, epochs: int, result: Comparison) -> list[object]:
+        baseline = result.row(CROSS_ENTROPY)
+        gaps = (_mean(result.row(form).differences, "+.2f") for form in _FORMS)
+        return [_DATA[data], epochs, baseline.seeds, f"{baseline.mean:.2f}", *gaps]
+
+    header = ["data", "epochs", "seeds", "cross-entropy's error, %", *_FORMS]
+    return table(header, (cells(*length) for length in _lengths("losses")))
+
+
+def _length_picture() -> Figure:
+    by_data = {data: list(own) for data, own in groupby(_lengths("losses"), attrgetter("data"))}
+    figure = Figure((8.5, 3.2), layout="constrained")
+    panels = figure.subplots(1, len(by_data), squeeze=False)[0]
+    for axes, (data, lengths) in zip(panels, by_data.items(), strict=True):
+        epochs = [length.epochs for length in lengths]
+        for form, colour in _FORMS.items():
+            gaps = [length.result.row(form).differences for length in lengths]
+            halves = [mean_interval(own, 0.05)[1] - fmean(own) for own in gaps]
+            style: dict[str, Any] = {"marker": "o", "capsize": 3, "color": colour, "label": form}
+            axes.errorbar(epochs, list(map(fmean, gaps)), halves, **style)
+        axes.axhline(0, color="0.5", linewidth=1)
+        axes.set(title=_DATA[data], xlabel="epochs", xticks=epochs)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("error minus cross-entropy's, in points")
+    legend_above(figure, panels[0])
+    return figure
 
 
 def _errors(result: Comparison, arm: str, kind: str) -> list[dict[str, float]]:
@@ -151,7 +190,7 @@ def _corruptions() -> Figure:
             [fmean(run[name] for run in runs) for name in names],
             [name.replace("_", " ") for name in names],
             marker,
-            label=_name(row.arm),
+            label=row.arm,
         )
     axes.set(xlabel="error, %, over five severities")
     axes.invert_yaxis()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -39,6 +40,11 @@ TUNE: dict[str, dict[str, list[float]]] = {
     CONTRASTIVE: {"lr": [0.003, 0.01, 0.03], "shape": [0.1, 0.3]},
     "triplet": {"lr": [0.003, 0.01, 0.03], "shape": [0.05, 0.2]},
 }
+# The ResNet prefers higher rates, and these losses did best at the edge of the grids above.
+TUNE_FOR_RESNET = {
+    CROSS_ENTROPY: {"lr": [0.006, 0.01, 0.02, 0.03, 0.06, 0.1]},
+    COMBINATORIAL: {"lr": [0.01, 0.03, 0.1], "shape": [0.5, 1.0]},
+}
 SIZES = (2, 4, 10, 256)
 EPOCHS = 6
 PARTS = ("robustness", "sizes")
@@ -52,27 +58,32 @@ def main(arguments: list[str] | None = None) -> None:
         else DATA[options.data](options.data_dir)
     )
     steps = 3 if options.quick else options.epochs * len(data.train.labels) // BATCH_SIZE
-    experiment = Experiment(data, steps, options.device, corrupted={})
-    usual = (options.data, options.epochs) == ("fashion-mnist", EPOCHS)
-    length = "" if usual else f"-{options.epochs}-epochs"
-    stem = shared.results_folder(options) / f"smoothness-{options.data}{length}"
+    experiment = Experiment(data, steps, options.device, corrupted={}, bfloat16=options.bfloat16)
+    stem = _stem(options, options.epochs)
 
     def run(
         part: str, train: Experiment, arms: dict[str, Arm], usual_seeds: int = 5, **more: Any
-    ) -> Comparison:
-        saved = f"{stem.name}-{steps}-{part}" + "-corrupted" * bool(train.corrupted)
+    ) -> None:
+        variant = "-corrupted" * bool(train.corrupted) + "-bfloat16" * train.bfloat16
+        saved = f"{stem.name}-{steps}-{part}{variant}"
         more = shared.compare_options(options, usual_seeds, saved) | more
         result = compare(
             train, metric="test_error", goal="min", arms=arms, baseline=next(iter(arms)), **more
         )
         result.to_json(f"{stem}-{part}.json")
         print(result)
-        return result
 
     chosen = [loss for loss in TUNE if loss in (CROSS_ENTROPY, COMBINATORIAL, *options.losses)]
-    arms = {loss: Arm(unwrapped, {"loss": loss}, TUNE[loss]) for loss in chosen}
-    tuning = run("tuning", experiment, arms, validation="validation_error", seeds=[TUNING_SEED])
-    best = {row.arm: {"loss": row.arm, **row.tuned} for row in tuning.rows}
+    if options.tuned_at in (None, options.epochs):
+        grids = TUNE if options.data == "fashion-mnist" else TUNE | TUNE_FOR_RESNET
+        arms = {loss: Arm(unwrapped, {"loss": loss}, grids[loss]) for loss in chosen}
+        run("tuning", experiment, arms, validation="validation_error", seeds=[TUNING_SEED])
+    tuned_at = options.tuned_at or options.epochs
+    with shared.loading(f"run --epochs {tuned_at} first"):
+        tuning = Comparison.load(f"{_stem(options, tuned_at)}-tuning.json")
+    best = {row.arm: {"loss": row.arm, **row.tuned} for row in tuning.rows if row.arm in chosen}
+    if untuned := [loss for loss in chosen if loss not in best]:
+        sys.exit(f"{untuned[0]} was not tuned at {tuned_at} epochs. Leave it out of --losses.")
     corrupted = _corrupted(data.test, options) if "robustness" in options.parts else {}
     tuned = {loss: Arm(unwrapped, settings) for loss, settings in best.items()}
     run("losses", replace(experiment, corrupted=corrupted), tuned)
@@ -88,10 +99,19 @@ def main(arguments: list[str] | None = None) -> None:
     Path(f"{stem}-plane.json").write_text(json.dumps(picture) + "\n")
 
 
+def _stem(options: argparse.Namespace, epochs: int) -> Path:
+    length = "" if (options.data, epochs) == ("fashion-mnist", EPOCHS) else f"-{epochs}-epochs"
+    return shared.results_folder(options) / f"smoothness-{options.data}{length}"
+
+
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.smoothness", description=__doc__)
     parser.add_argument("--data", choices=DATA, default="fashion-mnist")
     parser.add_argument("--epochs", type=int, default=EPOCHS, help="each length has its own files")
+    parser.add_argument(
+        "--tuned-at", type=int, metavar="EPOCHS", help="reuse the settings that won at this length"
+    )
+    parser.add_argument("--bfloat16", action="store_true", help="faster, if the processor has it")
     parser.add_argument(
         "--losses",
         nargs="*",

@@ -71,7 +71,7 @@ def _measure(name: str, options: argparse.Namespace) -> None:
             (folder / f"{name}-untrained.json").write_text(json.dumps(scores) + "\n")
         run("test", on(data.test), arms, 5)
     if "neighbors" in options.parts:
-        run("neighbors", on(data.validation), _arms(_sparse(best)), 3)
+        run("neighbors", on(data.validation), _arms(_sparse(best)), 6)
 
 
 def best_settings(tuning: Comparison) -> dict[str, dict[str, Any]]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from benchmarks.data.images import shift_and_flip
 from benchmarks.models.resnet import cifar_resnet
+from benchmarks.paper.workload import placed
 from benchmarks.smoothness.losses import CROSS_ENTROPY, LOSSES
 from benchmarks.smoothness.scores import spread
 from retroopt import EmbeddingClassifier, Wrap
@@ -19,6 +20,7 @@ from retroopt._studies.models import lenet
 from retroopt._studies.training import batches, percent_wrong, predict
 
 BATCH_SIZE = 100
+RESNET_DEPTH = 8
 SVC_SAMPLES = 10_000  # Its cost grows with the square of this.
 TUNING_SEED = 100  # Not one of those that are reported.
 
@@ -32,6 +34,8 @@ class Experiment:
     device: str
     corrupted: Mapping[str, Split]
     """By name, all severities joined. "clean" holds the images that they were made from."""
+    bfloat16: bool = False
+    """Of the forward passes in training. The losses and all measurements stay in float32."""
 
     def __call__(self, seed: int, wrap: Wrap, **settings: Any) -> dict[str, float]:
         model = self.trained(seed, wrap, **settings)
@@ -55,12 +59,17 @@ class Experiment:
         outputs = int(train.labels.max()) + 1 if loss == CROSS_ENTROPY else size
         colour = train.inputs.shape[1] == 3
         # The last layer is drawn last, so the arms of a seed share every other weight.
-        model = cifar_resnet(20) if colour else lenet(batch_norm=True)
+        model = cifar_resnet(RESNET_DEPTH) if colour else lenet(batch_norm=True)
         model[-1] = nn.Linear(model[-1].get_parameter("weight").shape[1], outputs)
-        opt = wrap(torch.optim.Adam(model.to(self.device).parameters()), model)
+        # LeNet has too few channels to gain from another layout.
+        model = placed(model, self.device) if colour else model.to(self.device)
+        opt = wrap(torch.optim.Adam(model.parameters()), model)
         plain = (train.batch(i, self.device) for i in batches(len(train.labels), BATCH_SIZE, seed))
         samples = ((shift_and_flip(x) if colour else x, y) for x, y in plain)
-        descend(model, opt, LOSSES[loss](shape), samples, lr, self.steps)
+        forward = torch.autocast(torch.device(self.device).type, torch.bfloat16, self.bfloat16)(
+            model
+        )
+        descend(forward, opt, LOSSES[loss](shape), samples, lr, self.steps)
         return model
 
     def _classifiers(self, model: nn.Module, *, argmax: bool) -> dict[str, Classify]:
@@ -75,7 +84,7 @@ class Experiment:
 
 
 def descend(
-    model: nn.Module,
+    forward: Callable[[Tensor], Tensor],
     opt: torch.optim.Optimizer,
     criterion: nn.Module,
     samples: Iterable[tuple[Tensor, Tensor]],
@@ -86,7 +95,7 @@ def descend(
     schedule = torch.optim.lr_scheduler.OneCycleLR(opt, lr, total_steps=steps)
     for x, y in islice(samples, steps):
         opt.zero_grad()
-        criterion(model(x), y).backward()
+        criterion(forward(x).float(), y).backward()
         opt.step()
         schedule.step()
 

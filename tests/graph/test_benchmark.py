@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from benchmarks.data import images
 from benchmarks.publish import smoothness as publish
 from benchmarks.smoothness import __main__ as command
-from benchmarks.smoothness import retrieval, scores
+from benchmarks.smoothness import retrieval, scores, training
 from benchmarks.smoothness.losses import DEFAULT_ALPHA, RANDOM_WALK
 from benchmarks.speed import smoothness as speed
 from benchmarks.speed.timing import peak_bytes
@@ -58,10 +59,49 @@ def test_memory_does_not_grow_with_the_pairs(laplacian, monkeypatch):
     assert peak < 2048**2 * 4 / 2
 
 
-def test_another_length_of_training_adds_rows_to_the_docs(tmp_path, monkeypatch):
-    smaller = ["--epochs", "30", "--seeds", "2", "--losses", RANDOM_WALK, "--parts"]
+@pytest.fixture
+def run_briefly(tmp_path, monkeypatch):
+    grids = {loss: {"lr": [0.01, 0.02], "shape": [1]} for loss in command.TUNE}
+    monkeypatch.setattr(command, "TUNE", grids)
+    smaller = [
+        "--quick",
+        "--out",
+        str(tmp_path),
+        "--seeds",
+        "2",
+        "--losses",
+        RANDOM_WALK,
+        "--parts",
+    ]
+    return lambda *options: command.main([*smaller, *options])
+
+
+def test_a_longer_run_reuses_the_tuning_and_adds_a_row(run_briefly, tmp_path, monkeypatch):
     monkeypatch.setattr(publish, "RESULTS", tmp_path)
-    monkeypatch.setattr(command, "TUNE", {k: {"lr": [0.01], "shape": [1]} for k in command.TUNE})
-    command.main(["--quick", "--out", str(tmp_path), *smaller])
-    rows = [line.split(" | ")[1:3] for line in publish._lengths().splitlines()[2:]]
-    assert rows == [["30", "cross-entropy"], ["30", "combinatorial"], ["30", RANDOM_WALK]]
+    run_briefly("--epochs", "2")
+    run_briefly("--epochs", "30", "--tuned-at", "2")
+    [tuning], [short, long] = publish._lengths("tuning"), publish._lengths("losses")
+    assert (tuning.epochs, short.epochs, long.epochs) == (2, 2, 30)
+    # A quick run takes three steps at any length, so equal settings give equal weights.
+    assert [run.end for run in long.result.runs] == [run.end for run in short.result.runs]
+    assert len(publish._length_table().splitlines()) == 4
+
+
+def test_reusing_a_tuning_that_has_not_run_is_refused(run_briefly):
+    with pytest.raises(SystemExit, match="run --epochs 2 first"):
+        run_briefly("--epochs", "30", "--tuned-at", "2")
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_the_loss_gets_float32_in_either_precision(bfloat16, monkeypatch):
+    seen = []
+
+    def criterion(output, labels):
+        seen.append((output.dtype, torch.equal(output, output.bfloat16().float())))
+        return output.sum()
+
+    monkeypatch.setitem(training.LOSSES, RANDOM_WALK, lambda _: criterion)
+    data = images.generated((3, 8, 8), samples=60)
+    experiment = training.Experiment(data, 3, "cpu", {}, bfloat16)
+    experiment.trained(0, training.unwrapped, loss=RANDOM_WALK, lr=0.01)
+    assert set(seen) == {(torch.float32, bfloat16)}
