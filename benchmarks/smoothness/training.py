@@ -66,9 +66,9 @@ class Experiment:
         opt = wrap(torch.optim.Adam(model.parameters()), model)
         plain = (train.batch(i, self.device) for i in batches(len(train.labels), BATCH_SIZE, seed))
         samples = ((shift_and_flip(x) if colour else x, y) for x, y in plain)
-        forward = torch.autocast(torch.device(self.device).type, torch.bfloat16, self.bfloat16)(
-            model
-        )
+        forward: Callable[[Tensor], Tensor] = model
+        if self.bfloat16:
+            forward = torch.autocast(torch.device(self.device).type, torch.bfloat16)(model)
         descend(forward, opt, LOSSES[loss](shape), samples, lr, self.steps)
         return model
 
