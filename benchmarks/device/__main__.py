@@ -18,6 +18,7 @@ from benchmarks.device import checks
 from benchmarks.speed import arms, smoothness, steps, timing
 
 _ROOT = Path(__file__).parents[2]
+_CUDA_TESTS = ("tests/setups/test_cuda.py", "tests/setups/test_cuda_trainers.py")
 _WORKLOADS = ("lenet", "resnet-20", "lstm", "encoder", "resnet-50", "gpt-2")
 _SECONDS = 8  # Of timing, for each workload.
 _LATEST_START = 8 * 60
@@ -29,7 +30,7 @@ def parts(device: torch.device, quick: bool) -> dict[str, Callable[[], Any]]:
         name: partial(checks.assert_as_on_cpu, name, device) for name in checks.CHECKS
     }
     if device.type == "cuda":
-        found["tests/setups/test_cuda.py"] = _cuda_tests
+        found["the CUDA tests"] = _cuda_tests
     eager = arms.QUICK_TO_BUILD
     if quick:
         return found | {"mlp": partial(_overheads, "mlp", eager, device, 0)}
@@ -82,7 +83,7 @@ def _run(name: str, part: Callable[[], Any], report: dict[str, Any]) -> None:
 
 def _cuda_tests() -> None:
     """In a process of their own, since they change torch's settings."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/setups/test_cuda.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "4", "--tb=short", *_CUDA_TESTS]
     done = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, timeout=240)
     if done.returncode:
         raise RuntimeError(done.stdout[-20_000:] or done.stderr)

@@ -25,7 +25,8 @@ class Clamped(RetroWrapper):
     """Drops the term in a batch where it is negative."""
 
     def loss(self, *arguments: Any, **options: Any) -> Tensor:
-        return super().loss(*arguments, **options).clamp(min=0)
+        term = super().loss(*arguments, **options)
+        return term * (term.mean(-1, keepdim=True) >= 0)  # In a stack, each row is a batch.
 
 
 class Present(RetroWrapper):

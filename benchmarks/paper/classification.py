@@ -13,6 +13,7 @@ from torch import nn
 from benchmarks.data import images, speech
 from benchmarks.models import backbones
 from benchmarks.models.resnet import cifar_resnet
+from benchmarks.paper import stacked_training
 from benchmarks.paper.arms import Schedule
 from benchmarks.paper.workload import (
     PICTURED_SEEDS,
@@ -78,6 +79,7 @@ def _workload(
         partial(_train, recipe),
         classes=shape[1],
         operations=partial(operations, recipe.model, shape[0], seen),
+        stacked=partial(stacked_training.train, recipe),
         **more,
     )
 

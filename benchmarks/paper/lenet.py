@@ -69,6 +69,7 @@ def _screen() -> Workload:
         seeds=2,
         first_seed=0,
         operations=None,
+        stacked=None,
     )
 
 
@@ -105,7 +106,7 @@ WORKLOADS = {
     "lenet-screen": _screen(),
     **{f"lenet-baselines-{reading}": _baselines(reading) for reading in READINGS},
     "lenet-relu": fashion_workload(READINGS["relu"], seeds=3, first_seed=0, pictures=True),
-    "fashion-mnist-lenet": _row(10, pictures=True),
+    "fashion-mnist-lenet": _row(10, pictures=True, beside=("paper, control", "paper, clamped")),
     "lenet-momentum-0.7": _row(49, momentum=0.7),
     "lenet-momentum-0.9": _row(18, momentum=0.9),
     # Table 7's baseline is Table 6's at momentum 0.9.

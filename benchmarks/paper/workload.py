@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -16,7 +16,8 @@ from retroopt import Arm, Comparison, compare
 
 Goal = Literal["min", "max"]
 Reports = Iterator[dict[str, float]]
-Model = TypeVar("Model", bound=nn.Module)
+Outcome = dict[str, Any]
+"""The fields of a ``Run`` that are known once it has ended."""
 NEW_SEEDS = 10_000
 """The first seed of the runs that decide something. The pilots had seeds from 0."""
 PICTURED_SEEDS = (0, NEW_SEEDS)
@@ -36,6 +37,7 @@ class Workload:
         shares: A name for its data and ``train``. Workloads with the same one, or of that name,
             share their saved runs, so that an identical run is made once.
         operations: Counts the floating-point operations of one plain run at full length.
+        stacked: As ``train``, but for many seeds at once. It returns an outcome for each.
     """
 
     load: Callable[[Path], Any]
@@ -54,6 +56,7 @@ class Workload:
     tune: Mapping[str, Any] = field(default_factory=dict)
     shares: str | None = None
     operations: Callable[[], float] | None = None
+    stacked: Callable[..., list[Outcome]] | None = None
 
     @property
     def planned(self) -> str | None:
@@ -75,7 +78,7 @@ class Workload:
         """
         paper = self.schedule(data)
         steps = steps or paper.steps
-        arms = self._chosen_arms(paper._replace(steps=steps), only)
+        arms = self.chosen_arms(paper._replace(steps=steps), only)
         if self.pictures and pictures:
             pictures.mkdir(exist_ok=True)
             arms = {
@@ -97,7 +100,7 @@ class Workload:
         lengths = {"steps": str(steps), "paper_steps": str(paper.steps), "device": device}
         return replace(result, environment=result.environment | lengths)
 
-    def _chosen_arms(self, paper: Schedule, only: Sequence[str]) -> dict[str, Any]:
+    def chosen_arms(self, paper: Schedule, only: Sequence[str]) -> dict[str, Any]:
         known = self.arms(paper.steps) if self.arms else paper_arms(paper, self.classes)
         if unknown := set(only) - {"plain", *known}:
             raise ValueError(f"There is no arm {min(unknown)!r}. Choose from {list(known)}.")
@@ -109,7 +112,7 @@ def _drawing(arm: Arm, picture: Path) -> Arm:
     return replace(arm, arguments={**arm.arguments, "picture": picture})
 
 
-def placed(model: Model, device: str) -> Model:
+def placed[Model: nn.Module](model: Model, device: str) -> Model:
     """On the device, in the layout in which convolutions and pooling run fastest."""
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from retroopt import graph_smoothness_loss
+from retroopt import LabelAudit, graph_smoothness_loss
 from tests import helpers as h
 from tests.graph.test_smoothness import value_and_gradient
 from tests.setups.test_loops import PRECISIONS, scaled_training
@@ -85,6 +85,69 @@ def test_data_parallel_moves_the_inputs(kind, form):
     literal, parallel = h.reference(kind, model), nn.DataParallel(model.cuda())
     h.train(h.wrap(kind, parallel), parallel, [(i, x, y.cuda()) for i, x, y in batches], form)
     h.assert_same(model, h.train_reference(literal, batches))
+
+
+@h.each_kind
+@h.each_form
+def test_a_step_cannot_be_captured_in_a_graph(kind, form):
+    model, batches = h.make_model().cuda(), on_gpu(h.make_batches(3))
+    opt, stream = h.wrap(kind, model), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        h.train(opt, model, batches[:2], form)
+    with (
+        pytest.raises(RuntimeError, match="Capture the model alone"),
+        torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream),
+    ):
+        form(opt, model, batches[2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [*((kind, {}) for kind in h.KINDS), ("retro", {"past_mode": "train"})]
+)
+@pytest.mark.parametrize("mode", ["train", "eval"])
+@h.each_form
+def test_a_model_that_is_captured_alone(kind, options, mode, form):
+    """Its graph reads the live weights, whichever weights the module holds."""
+    model, batches = h.make_model().train(mode == "train"), h.make_batches(9)
+    literal = h.reference(kind, model)
+    torch.cuda.make_graphed_callables(model.cuda(), (batches[0][1].cuda(),))
+    h.train(h.wrap(kind, model, **options), model, on_gpu(batches), form)
+    h.assert_same(model, h.train_reference(literal, batches))
+
+
+def test_a_captured_model_evaluates_with_the_past_weights():
+    model, opt, then = aged(lambda: nn.Linear(5, 3).cuda().eval())
+    x = X.cuda()
+    torch.cuda.make_graphed_callables(model, (x.clone(),))
+    live = model(x).clone()
+    with opt.past_weights():
+        torch.testing.assert_close(model(x), then(x))
+    torch.testing.assert_close(model(x), live)
+
+
+@h.each_snapshot
+@h.each_form
+def test_training_under_reduce_overhead(kind, form):
+    model, batches = h.make_model(), h.make_batches(9)
+    literal = h.reference(kind, model)
+    graphed = torch.compile(model.cuda(), mode="reduce-overhead")
+    h.train(h.wrap(kind, graphed), graphed, on_gpu(batches), form)
+    h.assert_same(model, h.train_reference(literal, batches))
+    torch.compiler.reset()
+
+
+def test_the_audit_waits_for_nothing_between_its_transfers():
+    audit, batches = LabelAudit(h.SAMPLES), h.make_batches(6)
+    loaded = [(x[:, :3].cuda(), y.cuda(), index) for index, x, y in batches]
+    audit.update(*loaded[0])
+    with no_syncs():
+        for batch in loaded[1:]:
+            audit.update(*batch)
+    on_cpu = LabelAudit(h.SAMPLES)
+    for index, x, y in batches:
+        on_cpu.update(x[:, :3], y, index)
+    torch.testing.assert_close(audit.compute().score, on_cpu.compute().score, equal_nan=True)
 
 
 def test_validation_under_reduce_overhead():
