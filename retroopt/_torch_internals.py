@@ -1,8 +1,10 @@
 """Every private name of torch that retroopt uses. ``tests/test_torch_internals.py`` tries each."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from operator import attrgetter
+from types import MethodType
 from typing import Any
 
 import torch
@@ -60,6 +62,18 @@ COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or COMPILED_CHILD in module._modules
+
+
+def is_graphed(forward: object) -> bool:
+    code = getattr(forward, "__code__", None)
+    return code is not None and code.co_qualname.startswith("make_graphed_callables.")
+
+
+def ungraphed(forward: Callable[..., Any], module: nn.Module) -> Any:
+    """The one that a graphed ``forward`` replaced. torch 2.11 holds it bound, and 2.16 unbound."""
+    held = inspect.getclosurevars(forward).nonlocals
+    original = held.get("orig_fwd") or held["orig_call"]
+    return MethodType(original, module) if held.get("orig_bound_to_func") else original
 
 
 def is_fsdp1(parameter: Tensor) -> bool:

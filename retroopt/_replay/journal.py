@@ -62,6 +62,8 @@ class Journal:
                     if not isinstance(value, _CALLABLES):
                         copy[name] = self._replaced(value)
                         attributes.append(value)
+                    elif internals.is_graphed(value):  # It would read the live weights.
+                        copy[name] = internals.ungraphed(value, module)
             for name, buffer in live[BUFFERS].items():
                 copy[BUFFERS][name] = self._stand_in(buffer)
             if live[PRE_HOOKS] or live[POST_HOOKS]:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from retroopt import _torch_internals as internals
-from retroopt._replay import sharding
+from retroopt._replay import cuda_graphs, sharding
 from retroopt._replay.layout import Layout
 
 STEP_INSIDE = "step() inside past_weights() would be undone on the way out. Only evaluate there."
@@ -23,6 +23,7 @@ def lent(layout: Layout, past: Mapping[str, Tensor]) -> Iterator[None]:
     with ExitStack() as on_exit:  # What it is given runs in reverse.
         # A graph made outside stays valid. One that crosses the edge is refused by autograd.
         on_exit.enter_context(internals.preserved_versions(tuple(weights.values())))
+        on_exit.enter_context(cuda_graphs.bypassed(layout.modules))
         set_up = _set_up_as_now(layout)
         on_exit.callback(set_up)
         _take_down(layout)

@@ -8,6 +8,7 @@ from torch import nn
 from retroopt import LabelAudit, graph_smoothness_loss
 from tests import helpers as h
 from tests.graph.test_smoothness import value_and_gradient
+from tests.setups.test_graphed import evaluates_as_the_past, function_is_refused
 from tests.setups.test_loops import PRECISIONS, scaled_training
 from tests.wrappers.test_checkpoints import through_a_file
 from tests.wrappers.test_compile import Residual, follows_the_uncompiled_wrapper, images
@@ -116,14 +117,12 @@ def test_a_model_that_is_captured_alone(kind, options, mode, form):
     h.assert_same(model, h.train_reference(literal, batches))
 
 
-def test_a_captured_model_evaluates_with_the_past_weights():
-    model, opt, then = aged(lambda: nn.Linear(5, 3).cuda().eval())
-    x = X.cuda()
-    torch.cuda.make_graphed_callables(model, (x.clone(),))
-    live = model(x).clone()
-    with opt.past_weights():
-        torch.testing.assert_close(model(x), then(x))
-    torch.testing.assert_close(model(x), live)
+def test_a_captured_model_evaluates_with_the_past_weights_and_statistics():
+    evaluates_as_the_past("cuda")
+
+
+def test_a_captured_function_is_refused_in_the_past_pass():
+    function_is_refused("cuda")
 
 
 @h.each_snapshot
