@@ -19,10 +19,10 @@ class Stack(nn.Module):
     is the shape that cross-entropy reads as one position for each member and sample.
     """
 
-    def __init__(self, members: Sequence[nn.Module]) -> None:
+    def __init__(self, members: Sequence[nn.Module], for_gpu: bool) -> None:
         super().__init__()
         convolutions = (m for m in members[0].modules() if isinstance(m, nn.Conv2d))
-        banded = all(map(_BandedConvolutions.suit, convolutions))
+        banded = for_gpu and all(map(_BandedConvolutions.suit, convolutions))
         self.net = _joined(members, banded)
         if not banded:
             self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

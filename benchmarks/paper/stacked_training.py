@@ -28,7 +28,8 @@ def train(
 ) -> list[Outcome]:
     """One outcome for each seed, with an equal share of the time."""
     recipe, began = recipe.changed(steps=steps, **changes), time.perf_counter()
-    model = Stack([_member(recipe, seed) for seed in seeds]).to(recipe.device)
+    members = [_member(recipe, seed) for seed in seeds]
+    model = Stack(members, for_gpu=recipe.device != "cpu").to(recipe.device)
     opt = wrap(recipe.build_optimizer(model), model)
     by_position = isinstance(opt, RetroWrapper) and opt.memory is None
     if recipe.augment or not (by_position or wrap is DEFAULT_ARMS["plain"]):

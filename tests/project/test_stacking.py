@@ -20,7 +20,9 @@ from retroopt._studies.data import Split, Splits
 from retroopt._studies.training import Recipe, fit
 
 SEEDS, STEPS = (3, 4, 5), 7
-GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
+GPU = pytest.param(
+    "cuda", True, marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+)
 DATA = Splits(*(Split(x.double() / 255, y) for x, y in images.generated((1, 28, 28))))
 RECIPES = {"lenet": READINGS["dampening"], "resnet": Recipe(partial(cifar_resnet, 8, 1), 0)}
 
@@ -46,7 +48,7 @@ def alone(recipe, seed, wrap):
     return flat(model.state_dict().values())[0], report
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize(("device", "for_gpu"), [("cpu", False), ("cpu", True), GPU])
 @pytest.mark.parametrize(
     ("network", "wrap"),
     [
@@ -57,9 +59,13 @@ def alone(recipe, seed, wrap):
         ("resnet", arm("paper, mean")),
     ],
 )
-def test_each_member_trains_as_it_would_alone(network, wrap, device, monkeypatch):
+def test_each_member_trains_as_it_would_alone(network, wrap, device, for_gpu, monkeypatch):
+    def kept(members, **_):
+        built.append(Stack(members, for_gpu))
+        return built[0]
+
     built = []
-    monkeypatch.setattr(stacked_training, "Stack", lambda m: built.append(Stack(m)) or built[0])
+    monkeypatch.setattr(stacked_training, "Stack", kept)
     monkeypatch.setattr(stacked_training, "_STEPS_IN_A_TRANSFER", 3)
     recipe = in_double(RECIPES[network])
     outcomes = stacked_training.train(recipe, DATA, STEPS, SEEDS, wrap, device=device)
