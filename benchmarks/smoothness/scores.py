@@ -3,8 +3,7 @@
 import torch
 import torch.nn.functional as F
 from pytorch_metric_learning.distances import CosineSimilarity
-from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
-from pytorch_metric_learning.utils.inference import CustomKNN
+from pytorch_metric_learning.evaluation import AccuracyCalculator, CustomKNN
 
 from retroopt import EmbeddingClassifier
 from retroopt._studies.data import Split
@@ -15,7 +14,7 @@ SHOTS = 4
 
 def retrieval(embedded: Split) -> dict[str, float]:
     """Each sample searches all the others."""
-    names = {"precision_at_1": "precision_at_1", "mean_average_precision_at_r": "map_at_r"}
+    names = {"mean_average_precision_at_r": "map_at_r", "precision_at_1": "precision_at_1"}
     search, cpu = CustomKNN(CosineSimilarity(), batch_size=512), torch.device("cpu")
     calculator = AccuracyCalculator(tuple(names), k="max_bin_count", knn_func=search, device=cpu)
     return {names[name]: 100 * v for name, v in calculator.get_accuracy(*embedded).items()}

@@ -5,7 +5,7 @@ from benchmarks.data import images
 from benchmarks.publish import smoothness as publish
 from benchmarks.smoothness import __main__ as command
 from benchmarks.smoothness import retrieval, scores, training
-from benchmarks.smoothness.losses import DEFAULT_ALPHA, RANDOM_WALK
+from benchmarks.smoothness.losses import DEFAULT_ALPHA, LOSSES, RANDOM_WALK
 from benchmarks.speed import smoothness as speed
 from benchmarks.speed.timing import peak_bytes
 from retroopt import Comparison, graph_smoothness_loss
@@ -39,6 +39,14 @@ def test_the_scores_by_hand():
     # Four samples of the new class are shown. Of the other two, one lies in the old class.
     old, new = on_the_circle([0.0] * 10, [0] * 10), on_the_circle([90.0] * 5 + [1.0], [0] * 6)
     assert scores.new_class_error(old, new) == 50
+
+
+def test_multi_similarity_is_a_mean_over_the_whole_batch():
+    # The last two lie together and far from the rest, so they have no mined pair.
+    points, labels = on_the_circle([0.0, 40.0, 20.0, 60.0, 210.0, 210.0], [0, 0, 1, 1, 2, 2])
+    loss = LOSSES["multi-similarity"](0.5)
+    assert loss(points, labels) > 0
+    torch.testing.assert_close(6 * loss(points, labels), 4 * loss(points[:4], labels[:4]))
 
 
 @each_form
