@@ -3,13 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from operator import attrgetter
+from typing import Any, cast
 
 from torch.optim import Optimizer
 
 from retroopt._torch_internals import OPTIMIZER_HOOKS
-
-Step = TypeVar("Step", bound=Callable[..., Any])
 
 # These trainers save the optimizer inside their proxy, so the past would be lost.
 _TRAINER_PROXIES = {
@@ -26,6 +25,11 @@ class OptimizerProxy(Optimizer):
     """
 
     base: Optimizer
+
+    # Lightning knows an optimizer by a protocol, whose check does not ask __getattr__.
+    param_groups: Any = property(attrgetter("base.param_groups"))
+    state: Any = property(attrgetter("base.state"))
+    defaults: Any = property(attrgetter("base.defaults"))
 
     def __init__(self, optimizer: Optimizer) -> None:
         # Optimizer.__init__ would make a second set of groups, and fire global hooks twice.
@@ -105,7 +109,7 @@ class OptimizerProxy(Optimizer):
         vars(self).update({name: OrderedDict() for name in OPTIMIZER_HOOKS.values()} | state)
 
 
-def with_step_hooks(step: Step) -> Step:
+def with_step_hooks[Step: Callable[..., Any]](step: Step) -> Step:
     """Run the proxy's own step hooks. Global ones fire when the wrapped optimizer steps."""
 
     @wraps(step)
