@@ -1,17 +1,14 @@
 """Argument checks. Each message names the argument, what came and what would do."""
 
-import inspect
 import math
 from collections.abc import Callable, Collection
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from retroopt._torch_internals import in_func_transform
-
-T = TypeVar("T")
+from retroopt._signatures import signature
 
 
 def non_negative(name: str, value: Any) -> float:
@@ -55,7 +52,7 @@ def count_or_none(name: str, value: Any) -> int | None:
     return None if value is None else count(name, value, minimum=1)
 
 
-def one_of(name: str, value: T, choices: Collection[object]) -> T:
+def one_of[T](name: str, value: T, choices: Collection[object]) -> T:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
     return value
@@ -106,9 +103,8 @@ def value_range(tensor: Tensor, *, may_sync: bool) -> tuple[float, float] | None
     tensor = torch.func.debug_unwrap(tensor)  # Under vmap, look at the whole batch.
     if tensor.numel() == 0:
         return None
-    few = tensor.ndim == 1 and tensor.numel() <= 128 and not tensor.is_floating_point()
-    # One call into torch instead of three. Under torch.func, torch 2.7 cannot list a tensor.
-    if few and not in_func_transform():
+    if tensor.ndim == 1 and tensor.numel() <= 128 and not tensor.is_floating_point():
+        # One call into torch instead of three.
         values = tensor.tolist()
         return min(values), max(values)
     least, greatest = tensor.detach().aminmax()
@@ -128,7 +124,7 @@ def forward_closure(closure: object) -> None:
 
 def accepts(function: Callable[..., object], *arguments: object) -> bool:
     try:
-        inspect.signature(function).bind(*arguments)
+        signature(function).bind(*arguments)
     except TypeError:
         return False
     except ValueError:  # Some callables written in C have no signature.

@@ -2,16 +2,14 @@
 
 from collections.abc import Sized
 from numbers import Integral
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-T = TypeVar("T")
 
-
-class WithIndex(Dataset[tuple[Any, T]]):
+class WithIndex[T](Dataset[tuple[Any, T]]):
     """Make a map-style data set yield ``(index, item)``.
 
     Wrap last, after any ``Subset``, so that the indices run from 0 to ``len(dataset) - 1``. A

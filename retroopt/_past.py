@@ -1,9 +1,9 @@
 """Open wrappers that releases 0.1 and 0.2 pickled whole. Those pickles name this module."""
 
-import inspect
 import sys
 from typing import Any
 
+from retroopt._signatures import signature
 from retroopt._wrappers import checkpoint
 
 sys.modules.update(
@@ -28,7 +28,7 @@ def migrate(wrapper: Any, state: dict[str, Any]) -> None:
     else:
         options = {"memory_device": source["_device"], "process_group": source["_process_group"]}
         past = {"tables": source["_tables"] or ()}
-    taken = inspect.signature(type(wrapper)).parameters
+    taken = signature(type(wrapper)).parameters
     options |= {name: value for name, value in settings.items() if name in taken}
     type(wrapper).__init__(wrapper, state["base"], state["_model"], **options)
     wrapper._source.prepare_load(checkpoint.without_fabric_prefix(past) | {"frozen": {}})()

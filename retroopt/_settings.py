@@ -1,12 +1,10 @@
 """Hyperparameters that check themselves, for terms, sources and the clock."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-class Setting(property, Generic[T]):
+class Setting[T]:
     """An attribute whose values pass ``rule(name, value)``. Users may set ``adjustable`` ones."""
 
     def __init__(self, rule: Callable[[str, Any], T], *, adjustable: bool = False) -> None:
@@ -14,12 +12,9 @@ class Setting(property, Generic[T]):
 
     def __set_name__(self, owner: type["Configurable"], name: str) -> None:
         self.name, owner.rules = name, {**owner.rules, name: self}
-        # As a property: torch 2.7's compiler would take any other descriptor for the value itself.
-        super().__init__(lambda part: part.settings[name])
 
-    if TYPE_CHECKING:
-
-        def __get__(self, part: Any, owner: type) -> T: ...  # type: ignore[override]
+    def __get__(self, part: Any, owner: type) -> T:
+        return self if part is None else part.settings[self.name]  # type: ignore[return-value]
 
     def __set__(self, part: "Configurable", value: T) -> None:
         if not self.adjustable:

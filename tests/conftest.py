@@ -36,4 +36,3 @@ def _fresh_accelerate():
     yield
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Transformers 4 leaves it set.

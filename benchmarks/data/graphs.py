@@ -49,8 +49,8 @@ def planetoid(name: str, folder: Path) -> Citations:
         )
     parts = dict(zip(_PARTS, map(Path.read_bytes, files), strict=True))
     test = torch.tensor([int(line) for line in parts.pop("test.index").split()])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # They name SciPy's old modules.
+    # They name SciPy's old modules.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return _assembled({k: pickle.loads(v, encoding="latin1") for k, v in parts.items()}, test)
 
 

@@ -4,7 +4,7 @@ They work by sparse products, which is several times faster than passing message
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,7 @@ class Graph(NamedTuple):
     mean: Sparse
 
     @classmethod
-    def of(cls, data: Citations) -> "Graph":
+    def of(cls, data: Citations) -> Self:
         edges, nodes = data.edge_index, len(data.x)
         looped = torch.cat([edges, torch.arange(nodes).expand(2, -1)], 1)
 

@@ -1,6 +1,6 @@
 """A constant sparse matrix whose products are quick to differentiate."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,7 @@ class Sparse(NamedTuple):
     """Where each entry of the transpose is among the values."""
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Sparse":
+    def of(cls, matrix: Tensor) -> Self:
         entries = matrix.to_sparse().coalesce()
         rows, columns = entries.indices()
         ordered, order = columns.sort(stable=True)
@@ -49,11 +49,11 @@ class Sparse(NamedTuple):
     def width(self) -> int:
         return len(self.transposed.starts) - 1
 
-    def to(self, device: str) -> "Sparse":
+    def to(self, device: str) -> Self:
         own, transposed = (_Pattern(*(x.to(device) for x in pattern)) for pattern in self[1:3])
         return Sparse(self.values.to(device), own, transposed, self.order.to(device))
 
-    def dropout(self, p: float, training: bool) -> "Sparse":
+    def dropout(self, p: float, training: bool) -> Self:
         """As on the dense matrix, whose zeros would stay zero."""
         return self._replace(values=F.dropout(self.values, p, training))
 

@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from scipy import stats
 
@@ -22,7 +22,7 @@ class Gain(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, row: Row) -> "Gain | None":
+    def of(cls, row: Row) -> Self | None:
         """None with one seed, or if a run failed: the others would flatter its arm."""
         gains = [d if row.goal == "max" else -d for d in row.differences]
         if len(gains) < max(2, row.seeds):

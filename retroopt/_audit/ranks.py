@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,6 @@ from retroopt._audit.admission import label_changed
 from retroopt._audit.record import UNSEEN, Record
 from retroopt._distributed import in_process_group
 
-T = TypeVar("T")
 _RIGHT, _WRONG, _EPOCHS_IN_A_BYTE = 1, 2, 4
 _SAVE_THE_STATE = (
     "To save an audit, call state_dict() on every rank: a pickle holds one rank's part."
@@ -27,7 +26,7 @@ class Ranks:
         self._part: tuple[int, int] | None = None
         """The rank and the number of ranks, while this is only their part of the record."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = copy.copy(self)  # A process group cannot be copied.
         twin._outcomes = copy.deepcopy(self._outcomes, memo)
         return twin
@@ -86,7 +85,7 @@ class Ranks:
     def forget(self) -> None:
         self._outcomes, self._part = {}, None
 
-    def gather(self, own: T) -> list[T]:
+    def gather[T](self, own: T) -> list[T]:
         parts = [own] * self.count
         if self.count > 1:
             dist.all_gather_object(parts, own, self._group)

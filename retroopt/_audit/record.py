@@ -1,7 +1,7 @@
 """What the audit knows of each sample: 41 bytes, however many classes there are."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Record(NamedTuple):
     rival_probability: Tensor
 
     @classmethod
-    def empty(cls, samples: int) -> "Record":
+    def empty(cls, samples: int) -> Self:
         with torch.device("cpu"), torch.inference_mode(False):
             return cls(
                 labels=torch.full((samples,), UNSEEN, dtype=torch.int32),
@@ -66,7 +66,7 @@ class Record(NamedTuple):
         self.forgotten.index_add_(0, at, (self.was_right.index_select(0, at) & ~right).int())
         self.was_right.index_copy_(0, at, right)
 
-    def absorb(self, other: "Record") -> None:
+    def absorb(self, other: Self) -> None:
         """Add another rank's visits."""
         for name in ("visits", "forgotten", "was_right", "weight", "loss", "probability"):
             getattr(self, name).add_(getattr(other, name))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from retroopt import _checks
 from retroopt._compare import storage, tables, wording
@@ -77,7 +77,7 @@ class Comparison:
         """The runs behind a row, one for each seed."""
         return self._entries[repr(row.grid), row.arm].chosen
 
-    def on(self, metric: str, goal: Goal, *, margin: float | None = None) -> "Comparison":
+    def on(self, metric: str, goal: Goal, *, margin: float | None = None) -> Self:
         """The same runs and the same tuning, judged on another metric, with its own margin."""
         if (metric, goal, margin) == (self.metric, self.goal, None):
             return self
@@ -116,7 +116,7 @@ class Comparison:
         write_text(path, page(title, sections, label(self.environment)))
 
     @classmethod
-    def load(cls, path: File) -> "Comparison":
+    def load(cls, path: File) -> Self:
         """Read a file from :meth:`to_json`. It has the rows that it was saved with."""
         content = storage.read(path)
         try:

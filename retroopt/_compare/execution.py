@@ -1,6 +1,5 @@
 """Train once."""
 
-import inspect
 import math
 import re
 import threading
@@ -19,6 +18,7 @@ from retroopt._compare import digests, seeding
 from retroopt._compare.averaging import AverageWatch
 from retroopt._compare.labels import call_label, is_plain, shown
 from retroopt._compare.run import Job, Metrics, Outcome, Train, UsageError
+from retroopt._signatures import signature
 
 # Runs seed the global generators, so those that share a process must take turns.
 ONE_AT_A_TIME = threading.RLock()
@@ -100,7 +100,7 @@ def _is_of_the_machine(error: BaseException) -> bool:
 
 def _settings(wrapper: object) -> dict[str, Any]:
     """The options of its class that it keeps as attributes, defaults included."""
-    names = inspect.signature(type(wrapper).__init__).parameters
+    names = signature(type(wrapper).__init__).parameters
     values = {name: getattr(wrapper, name, None) for name in names}
     options = {name: shown(v) for name, v in values.items() if v is not None and is_plain(v)}
     return {"wrapper": type(wrapper).__name__} | options

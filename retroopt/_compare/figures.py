@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import ParamSpec
 
 import matplotlib as mpl
 import numpy as np
@@ -16,11 +15,10 @@ from retroopt._compare.rows import Row
 from retroopt._compare.run import Run
 from retroopt._compare.wording import failure_note
 
-P = ParamSpec("P")
 RunsOf = Callable[[Row], list[Run]]
 
 
-def _styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
+def _styled[**P](draw: Callable[P, Figure]) -> Callable[P, Figure]:
     @wraps(draw)
     def styled(*args: P.args, **kwargs: P.kwargs) -> Figure:
         # Users' names are text, never mathematics.

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, ForwardRef
 
 import cloudpickle
 import numpy as np
@@ -24,6 +24,7 @@ Pickles = dict[Place, bytes]
 
 _WORTH_COMPARING = 1 << 20  # Bytes. Anything larger is data, and is simply replaced.
 _PASSED_BY_VALUE = (str, bytes, int, float, tuple, type(None), type, FunctionType, ModuleType)
+_MADE_FOR_ANNOTATIONS = ("__annotate__", "__annotate_func__")
 _GLOBAL_GENERATORS: dict[int, Place] = {
     id(random.seed.__self__): ("random", "seed", "__self__"),  # type: ignore[attr-defined]
     id(np.random.rand.__self__): ("numpy.random", "rand", "__self__"),  # type: ignore[attr-defined]
@@ -32,13 +33,16 @@ _GLOBAL_GENERATORS: dict[int, Place] = {
 
 
 def pack(modules: Mapping[str, ModuleType], cargo: object) -> tuple[Pickles, bytes]:
-    """An object that several places hold is sent once, and stays one object."""
+    """An object that several places hold is sent once, and stays one object.
+
+    The bytes hold the cargo, and by name the main script's functions and classes that it uses.
+    """
     pickles: Pickles = {}
     homes = dict(_GLOBAL_GENERATORS)
 
     def send(place: Place, value: object, *, whole: bool = False) -> None:
         try:
-            pickles[place] = _dumps(value, homes)
+            pickles[place] = _dumps(value, homes, {})
         except Exception:  # It holds a lock or an open file. The worker keeps the one it imported.
             for name, part in () if whole else getattr(value, "__dict__", {}).items():
                 send((*place, name), part, whole=True)
@@ -49,7 +53,8 @@ def pack(modules: Mapping[str, ModuleType], cargo: object) -> tuple[Pickles, byt
         if name not in ("__main__", "__mp_main__"):  # cloudpickle sends what is needed of these.
             for place, value in _members((name,), module, name):
                 send(place, value)
-    return pickles, _dumps(cargo, homes)
+    from_script: dict[str, object] = {}  # It fills while the cargo before it is pickled.
+    return pickles, _dumps((cargo, from_script), homes, from_script)
 
 
 class Unpacker:
@@ -87,6 +92,22 @@ class Unpacker:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     homes: Mapping[int, Place]
+    from_script: dict[str, object]
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is ForwardRef:  # As in a dataclass's field. It holds the scope around it.
+            return ForwardRef, (value.__forward_arg__,)
+        named = issubclass(type(value), type | FunctionType)
+        if named and vars(sys.modules["__main__"]).get(value.__qualname__) is value:
+            self.from_script[value.__qualname__] = value
+        try:
+            return super().reducer_override(value)
+        except NameError:  # cloudpickle evaluates annotations, which may be for type checkers only.
+            annotate, value.__annotations__ = value.__annotate__, {}
+            try:
+                return super().reducer_override(value)
+            finally:
+                value.__annotate__ = annotate
 
     def persistent_id(self, value: object) -> Place | None:
         # cloudpickle fails on a module of its own class, such as torch.backends.cudnn.
@@ -111,7 +132,7 @@ def _members(place: Place, owner: Any, module: str) -> Iterator[tuple[Place, Any
         is_written = isinstance(value, FunctionType) and (
             name.endswith("__") or value.__name__ == name
         )
-        if name.startswith("__") and not is_written:
+        if name in _MADE_FOR_ANNOTATIONS or (name.startswith("__") and not is_written):
             continue
         here = (*place, name)
         yield here, value
@@ -150,13 +171,13 @@ def _attribute(owner: Any, name: str) -> Any:
 
 def _equal(first: object, second: object) -> bool:
     try:
-        return first is second or _dumps(first, {}) == _dumps(second, {})
+        return first is second or _dumps(first, {}, {}) == _dumps(second, {}, {})
     except Exception:  # The first cannot be pickled, and the second has just been.
         return False
 
 
-def _dumps(value: object, homes: Mapping[int, Place]) -> bytes:
+def _dumps(value: object, homes: Mapping[int, Place], from_script: dict[str, object]) -> bytes:
     pickler = _Pickler(file := io.BytesIO())
-    pickler.homes = homes
+    pickler.homes, pickler.from_script = homes, from_script
     pickler.dump(value)
     return file.getvalue()

@@ -1,6 +1,5 @@
 """Check a comparison's arguments, and list the runs that it needs."""
 
-import inspect
 import itertools
 from collections.abc import Iterable, Mapping
 from numbers import Integral
@@ -10,6 +9,7 @@ from retroopt import _checks
 from retroopt._compare.arms import Arm, Grid, Wrap
 from retroopt._compare.labels import all_shown, shown
 from retroopt._compare.run import Job, Train
+from retroopt._signatures import signature
 
 
 class Planned(NamedTuple):
@@ -95,7 +95,7 @@ def _arguments(train: Train, *parts: Mapping[str, Any]) -> dict[str, Any]:
             f"{[list(part) for part in parts]}. Keep it in one."
         )
     try:
-        inspect.signature(train).bind(0, None, **arguments)
+        signature(train).bind(0, None, **arguments)
     except TypeError as error:
         call = ", ".join(["seed", "wrap", *(f"{name}=..." for name in arguments)])
         raise TypeError(f"train must accept the call train({call}), but: {error}.") from None

@@ -137,9 +137,8 @@ def _reuse(saved: SavedRuns, intake: Intake, total: int) -> None:
         for number, outcome in saved.resume():
             intake.accept(number, outcome)
     except UsageError as error:
-        raise UsageError(
-            f"{error}\nThese are saved runs. If train has changed since, leave resume=True out."
-        ) from None
+        error.add_note("These are saved runs. If train has changed since, leave resume=True out.")
+        raise
     _say(f"Reusing {len(intake.runs)} of {total} runs from {saved.folder or saved.root}.")
 
 
@@ -176,10 +175,10 @@ def _run_the_rest(
                 "there, run it again with resume=True."
             )
         if isinstance(error, pickle.PicklingError):
-            raise pickle.PicklingError(
+            error.add_note(
                 "train uses an object that cannot be sent to a worker, such as an open file or a "
                 "logger's writer. Create it inside train, or pass n_jobs=1."
-            ) from error
+            )
         raise
 
 

@@ -20,8 +20,7 @@ _LEAVES = (str, bytes, int, float, torch.Tensor, np.ndarray, FrameType, random.S
 def global_generators_restored() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     accelerator = torch.accelerator.current_accelerator()
-    # In torch 2.7, torch.accelerator's own count raises where a CUDA build finds no driver.
-    devices = range(torch.get_device_module(accelerator).device_count() if accelerator else 0)
+    devices = range(torch.accelerator.device_count())
     try:
         with torch.random.fork_rng(devices, device_type=accelerator.type if devices else "cuda"):  # type: ignore[union-attr]
             yield

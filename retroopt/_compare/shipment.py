@@ -1,9 +1,7 @@
 """A training function and its jobs, with what they need to run alike in any process."""
 
-import multiprocessing
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from retroopt._compare import module_state
+from retroopt._compare import module_state, offspring
 from retroopt._compare.execution import ONE_AT_A_TIME, execute
 from retroopt._compare.own_code import own_modules
 from retroopt._compare.run import Job, Outcome, Train, UsageError
@@ -22,8 +20,8 @@ _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 def _backend_flag(path: str) -> _Setting:
     *owners, name = path.split(".")
-    owner = partial(reduce, getattr, owners, torch.backends)
-    return lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value)
+    owner = reduce(getattr, owners, torch.backends)
+    return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
 def _set_default_device(device: torch.device) -> None:
@@ -46,10 +44,10 @@ _SETTINGS: list[_Setting] = [
 
 
 def _value_of(read: Callable[[], Any]) -> Any:
-    """None for a switch that this torch lacks, or refuses to read since a newer one overrules."""
+    """None for an older TF32 switch that a newer one has overruled: torch refuses to read it."""
     try:
         return read()
-    except (AttributeError, RuntimeError):
+    except RuntimeError:
         return None
 
 
@@ -70,25 +68,24 @@ class Shipment:
     def packed(self) -> np.ndarray[Any, Any]:
         """An array, which joblib shares between the jobs instead of sending it with each."""
         parts = module_state.pack(own_modules(self.train), (self.train, self.jobs))
-        start_method = multiprocessing.get_start_method(allow_none=True)
-        start_method = start_method or multiprocessing.get_all_start_methods()[0]
         settings = [_value_of(read) for read, _ in _SETTINGS]
-        return np.frombuffer(pickle.dumps((settings, start_method, *parts)), np.uint8)
+        return np.frombuffer(pickle.dumps((settings, offspring.origin(), *parts)), np.uint8)
 
 
 def _run_packed(packed: np.ndarray[Any, Any], number: int) -> tuple[int, Outcome]:
-    settings, start_method, pickles, cargo = pickle.loads(packed.data)
-    with ONE_AT_A_TIME, _able_to_start_workers(start_method):
+    settings, origin, pickles, cargo = pickle.loads(packed.data)
+    with ONE_AT_A_TIME, offspring.started_as_from(origin) as script:
         while True:
             unpacker = module_state.Unpacker(pickles)
             try:
-                train, jobs = unpacker.load(cargo)
+                (train, jobs), from_script = unpacker.load(cargo)
                 unpacker.set_imported()
             except Exception as error:
                 raise UsageError(
                     f"A worker cannot rebuild your modules as they are here ({error!r}). If their "
                     "files have changed, restart this program and any cluster. Or pass n_jobs=1."
                 ) from error
+            vars(script).update(from_script)
             for (read, write), value in zip(_SETTINGS, settings, strict=True):
                 if value not in (None, _value_of(read)):
                     write(value)
@@ -96,17 +93,3 @@ def _run_packed(packed: np.ndarray[Any, Any], number: int) -> tuple[int, Outcome
             # A module that train itself imported has run without its values, this one time.
             if not unpacker.has_waiting():
                 return number, outcome
-
-
-@contextmanager
-def _able_to_start_workers(start_method: str) -> Iterator[None]:
-    """A ``DataLoader`` cannot start its workers from a daemon, nor in the way that joblib does."""
-    process = multiprocessing.current_process()
-    daemon, own_method = process.daemon, multiprocessing.get_start_method(allow_none=True)
-    process.daemon = False
-    multiprocessing.set_start_method(start_method, force=True)
-    try:
-        yield
-    finally:
-        process.daemon = daemon
-        multiprocessing.set_start_method(own_method, force=True)

@@ -1,7 +1,7 @@
 """From a trained embedding to predictions."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -59,11 +59,11 @@ class EmbeddingClassifier:
         """The known labels in rising order, as in the columns of :meth:`predict_proba`."""
         return torch.tensor(self._fitted().classes)
 
-    def fit(self, inputs: Samples, labels: Tensor | None = None) -> "EmbeddingClassifier":
+    def fit(self, inputs: Samples, labels: Tensor | None = None) -> Self:
         """Learn these samples, and forget any earlier ones."""
         return self._learn(None, inputs, labels)
 
-    def add(self, inputs: Samples, labels: Tensor | None = None) -> "EmbeddingClassifier":
+    def add(self, inputs: Samples, labels: Tensor | None = None) -> Self:
         """Learn more samples, of old or new classes. The model is not retrained."""
         return self._learn(self._estimator, inputs, labels)
 
@@ -110,9 +110,7 @@ class EmbeddingClassifier:
         parts = [self._embed(batch) for batch, _ in _batches(inputs, None)]
         return torch.cat(parts) if parts else torch.zeros(0, 0)
 
-    def _learn(
-        self, earlier: Estimator | None, inputs: Samples, labels: Tensor | None
-    ) -> "EmbeddingClassifier":
+    def _learn(self, earlier: Estimator | None, inputs: Samples, labels: Tensor | None) -> Self:
         known = []
         if earlier is not None:
             known.append((torch.from_numpy(earlier.points), torch.from_numpy(earlier.labels)))

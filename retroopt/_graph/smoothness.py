@@ -120,8 +120,8 @@ def graph_smoothness_loss(
 class GraphSmoothnessLoss(nn.Module):
     """:func:`graph_smoothness_loss` as a module, with the same options.
 
-    It is called as pytorch-metric-learning calls its losses, so it works in that library's trainers
-    and in its ``MultipleLosses``.
+    It is called as pytorch-metric-learning calls its losses, so it can take the place of one in a
+    training loop, with that library's miners.
 
     Example:
         >>> criterion = GraphSmoothnessLoss(alpha=2.0)
@@ -196,10 +196,7 @@ def _summed(
 def _rounds_products(device: str) -> bool:
     """Whether a product of float32 matrices may be computed in TF32 or bfloat16."""
     backend = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
-    # Before torch 2.9, one setting serves all backends.
-    own = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
-    precision = own or torch.get_float32_matmul_precision()
-    return device != "mps" and precision not in ("none", "ieee", "highest")
+    return device != "mps" and backend.matmul.fp32_precision not in ("none", "ieee")
 
 
 class _WithGradient(torch.autograd.Function):

@@ -1,6 +1,5 @@
 """Where a model keeps its tensors, worked out once and checked cheaply."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
@@ -12,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from retroopt import _torch_internals as internals
 from retroopt._replay import randomness, sharding
+from retroopt._signatures import signature
 from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS
 
 _traits = attrgetter("dtype", "device", "shape", "requires_grad")
@@ -99,18 +99,18 @@ class Layout:
         }
 
     def _sign(self) -> list[object]:
-        signature: list[object] = []
+        marks: list[object] = []
         for module in self.modules:
             own = module.__dict__
             if own[CHILDREN]:
-                signature += own[CHILDREN].items()
+                marks += own[CHILDREN].items()
             for name, x in own[PARAMETERS].items():
                 if x is not None:
-                    signature += (name, id(x), (type(x) not in _PLAIN and is_lazy(x)) or _traits(x))
+                    marks += (name, id(x), (type(x) not in _PLAIN and is_lazy(x)) or _traits(x))
             for name, x in own[BUFFERS].items():
                 if x is not None:
-                    signature += (name, (type(x) not in _PLAIN and is_lazy(x)) or _traits(x))
-        return signature
+                    marks += (name, (type(x) not in _PLAIN and is_lazy(x)) or _traits(x))
+        return marks
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -134,7 +134,7 @@ class _Holder(nn.Module):
 
 def _overrides_train(kind: type[nn.Module]) -> bool:
     """Some models give that name to their training loop."""
-    return kind.train is not nn.Module.train and "mode" in inspect.signature(kind.train).parameters
+    return kind.train is not nn.Module.train and "mode" in signature(kind.train).parameters
 
 
 def _merges(kind: type[nn.Module]) -> bool:

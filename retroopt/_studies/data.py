@@ -5,7 +5,7 @@ import math
 import struct
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class Splits(NamedTuple):
     test: Split
 
     @classmethod
-    def holding_out(cls, train: Split, test: Split) -> "Splits":
+    def holding_out(cls, train: Split, test: Split) -> Self:
         """The last twelfth of the training data becomes the validation data."""
         cut = len(train.labels) - max(1, len(train.labels) // 12)
         return cls(train.take(slice(cut)), train.take(slice(cut, None)), test)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -55,7 +55,7 @@ class Recipe:
     angles: bool = False
     device: str = "cpu"
 
-    def changed(self, preset: str | None = None, **changes: Any) -> "Recipe":
+    def changed(self, preset: str | None = None, **changes: Any) -> Self:
         return replace(self, **(PRESETS[preset] if preset else {}) | changes)
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

@@ -1,6 +1,5 @@
 """What the trainer changes in a checkpoint. A wrapper's state is in the optimizer's file."""
 
-import inspect
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from retroopt._signatures import signature
 from retroopt._trainer.patching import replaced
 
 FILE_NAME = "retroopt.pt"
@@ -22,12 +22,12 @@ class SavedState(NamedTuple):
 
 
 def under_own_names(model: nn.Module) -> AbstractContextManager[None]:
-    """Transformers 5 saves ViT and others under older names, which its Trainer cannot load.
+    """Transformers saves ViT and others under older names, which its Trainer cannot load.
 
     A resume, or loading the best model, would leave those layers as they were.
     """
     save = getattr(model, "save_pretrained", None)
-    if save is None or "save_original_format" not in inspect.signature(save).parameters:
+    if save is None or "save_original_format" not in signature(save).parameters:
         return nullcontext()
     return replaced(model, save_pretrained=partial(save, save_original_format=False))
 

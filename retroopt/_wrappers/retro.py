@@ -1,6 +1,5 @@
 """The wrapper for the retrospective loss."""
 
-import inspect
 import warnings
 from pathlib import Path
 from typing import Any, cast
@@ -17,6 +16,7 @@ from retroopt._terms.task import Activation
 from retroopt._wrappers.presets import Preset, no_effect, source_for
 
 SAFE_PERIOD = 50
+_NOT_THE_USERS = tuple(str(Path(file).parent) for file in (__file__, torch.__file__))
 
 
 class ShortPeriodWarning(UserWarning):
@@ -137,14 +137,5 @@ class RetroWrapper(Preset):
                 f"model has dropout of 0.5 or more. Use {remedy} or kappa=0, or check with "
                 "retroopt.compare.",
                 ShortPeriodWarning,
-                stacklevel=_depth_in_package(),
+                skip_file_prefixes=_NOT_THE_USERS,
             )
-
-
-def _depth_in_package() -> int:
-    """The ``stacklevel`` at which the caller's warning points at the user's own line."""
-    ours = tuple(str(Path(file).parent) for file in (__file__, torch.__file__))
-    frame, depth = inspect.currentframe(), 0
-    while frame is not None and frame.f_code.co_filename.startswith(ours):
-        frame, depth = frame.f_back, depth + 1
-    return depth

@@ -152,7 +152,7 @@ def test_watching_the_batches_does_not_compile_the_model_again_and_again():
         graphs.append(graph)
         return graph
 
-    class Own(torch.nn.Linear):  # torch 2.7 does not compile one of its own modules in place.
+    class Own(torch.nn.Linear):  # torch 2.11 does not compile one of its own modules in place.
         def forward(self, x):
             return F.linear(x, self.weight, self.bias)
 

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import signal
+import sys
 import threading
 from functools import partial
 
@@ -71,6 +72,12 @@ class Base(abc.ABC, typing.Generic[T]):
     @abc.abstractmethod
     def f(self): ...
 
+class Box[U]:
+    size: int = 1
+    def same[V](self, value: V) -> V: return value
+
+type Number = int | float
+
 class Child(Base[int]):
     def __init__(self):
         super().__init__()
@@ -123,7 +130,7 @@ loader = torch.utils.data.DataLoader(
 """
 
 SCRIPT = """
-import argparse, importlib, json, os, pathlib
+import argparse, importlib, json, multiprocessing, os, pathlib
 from random import uniform
 
 import joblib, torch
@@ -163,12 +170,14 @@ if __name__ == "__main__":
     parser.add_argument("--lr", type=float)
     parser.add_argument("--momentum", type=float)
     parser.add_argument("--backend")
+    parser.add_argument("--start")
     args = parser.parse_args()
+    multiprocessing.set_start_method(args.start)
     config.LR, config.EPOCHS, config.Schedule.gamma, config.log.scale = args.lr, 2, 0.5, 0.7
     late.EXTRA, odds.settings.x, odds.TABLE[0] = 3, 2, 5
     with joblib.parallel_config(args.backend):
         tables = [table(2), table(1)]
-        if args.backend == "loky":
+        if (args.backend, args.start) == ("loky", "fork"):  # Only forked loaders see the dtype.
             edit("Tanh", "Softsign")
             importlib.reload(config)
             edit("Softsign", "Sigmoid")  # Edited and not reloaded: this process has Softsign.
@@ -181,20 +190,107 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
 @pytest.mark.parametrize("backend", ["loky", "multiprocessing"])
-def test_an_ordinary_script_gives_the_same_table_in_parallel(tmp_path, backend):
+def test_an_ordinary_script_gives_the_same_table_in_parallel(tmp_path, backend, start):
     files = {"config": CONFIG, "data": DATA, "odds": ODDS_AND_ENDS, "late": "EXTRA = 0"}
     for name, source in (files | {"script": SCRIPT}).items():
         (tmp_path / f"{name}.py").write_text(source)
-    done = h.python("script.py", "--lr=0.5", "--momentum=0.9", "--backend", backend, cwd=tmp_path)
+    options = "--lr=0.5", "--momentum=0.9", "--backend", backend, "--start", start
+    done = h.python("script.py", *options, cwd=tmp_path)
     tables = json.loads(done.stdout)
     assert tables[::2] == tables[1::2]
     assert len(set(map(str, tables))) == len(tables) // 2
     assert not any(failed for table in tables for *_, failed, _ in table)
 
 
+ONE_FILE = """
+import json, multiprocessing, sys, typing
+import torch, retroopt
+
+SCALE = 1
+
+class Batch(typing.NamedTuple):
+    x: torch.Tensor
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        return SCALE * (i + torch.rand(1))
+
+def collate(rows):
+    return Batch(torch.stack(rows))
+
+def train(seed, wrap):
+    model = torch.nn.Linear(1, 1)
+    opt = wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    for batch in torch.utils.data.DataLoader(Rows(), 4, num_workers=1, collate_fn=collate):
+        assert type(batch) is Batch
+        model(batch.x).sum().backward()
+        opt.step()
+    return model.weight.item()
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method(sys.argv[1])
+    SCALE = 2  # Only a forked loader sees this.
+    options = {"goal": "min", "seeds": 1, "arms": {"twin": retroopt.Arm()}, "directory": None}
+    results = [retroopt.compare(train, n_jobs=n_jobs, **options) for n_jobs in (1, 2)]
+    print(json.dumps([[run.history for run in result.runs] for result in results]))
+"""
+
+
+@pytest.mark.parametrize("command", ["script.py fork", "script.py forkserver", "-m script spawn"])
+def test_a_loaders_workers_find_a_data_set_that_the_script_defines(command, tmp_path):
+    (tmp_path / "script.py").write_text(ONE_FILE)
+    serial, parallel = json.loads(h.python(*command.split(), cwd=tmp_path).stdout)
+    assert all(serial)
+    assert parallel == serial
+
+
+ANNOTATED = """
+import dataclasses, torch, retroopt
+
+@dataclasses.dataclass
+class Settings:
+    lr: Unknown = 0.1
+
+class Net(torch.nn.Linear):
+    size: Unknown
+
+    def train(self, mode: Unknown = True) -> Net:
+        return super().train(mode)
+
+class Own(retroopt.RetroWrapper):
+    def __init__(self, optimizer: Unknown, model: Net):
+        super().__init__(optimizer, model, warmup=0)
+
+def train(seed: int, wrap: Unknown) -> Unknown:
+    def forward(net: Unknown) -> Unknown:
+        return net(torch.ones(2, 1))
+
+    model, target = Net(1, 2), torch.tensor([0, 1])
+    opt = wrap(torch.optim.SGD(model.parameters(), Settings().lr), model)
+    for _ in range(3):
+        yield opt.step(forward, target=target, criterion=torch.nn.functional.cross_entropy)
+
+annotate = train.__annotate__
+result = retroopt.compare(train, goal="min", seeds=1, arms={"own": Own}, n_jobs=2, directory=None)
+assert [run.error for run in result.runs] == [None, None], result.runs
+assert train.__annotate__ is annotate
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs deferred annotations")
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    h.python("-c", ANNOTATED)
+
+
 FORKED = """
-import joblib, signal, torch, retroopt
+import joblib, multiprocessing, signal, torch, retroopt
+
+multiprocessing.set_start_method("fork")
 
 def train(seed, wrap):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -4,7 +4,6 @@ It refuses what a real one refuses, and counts what would cost time there. It sa
 real device's kernels, streams or rounding.
 """
 
-import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -29,8 +28,7 @@ def accelerator(kind):
             stack.enter_context(mock.patch.object(Tensor, flag, answer))
         for owner, name in ((torch, "tensor"), (torch, "as_tensor"), (Tensor, "new_tensor")):
             stack.enter_context(mock.patch.object(owner, name, _by_the_host(getattr(owner, name))))
-        adam = sys.modules[torch.optim.Adam.__module__]
-        stack.enter_context(mock.patch.object(adam, "_device_dtype_check_for_fused"))
+        stack.enter_context(mock.patch("torch.optim.adam._device_dtype_check_for_fused"))
         yield stack.enter_context(_Accelerator(kind)).counts
 
 

@@ -10,8 +10,6 @@ from retroopt import graph_smoothness_loss
 from retroopt._graph.smoothness import _rounds_products
 from tests.graph.test_smoothness import value_and_gradient
 
-BY_BACKEND = hasattr(torch.backends, "fp32_precision")
-
 
 class RoundedProducts(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -25,9 +23,8 @@ class RoundedProducts(TorchFunctionMode):
 def _restore_the_precision():
     yield
     torch.set_float32_matmul_precision("highest")
-    if BY_BACKEND:
-        for backend in (torch.backends, torch.backends.mkldnn.matmul, torch.backends.cuda.matmul):
-            backend.fp32_precision = "none"
+    for backend in (torch.backends, torch.backends.mkldnn.matmul, torch.backends.cuda.matmul):
+        backend.fp32_precision = "none"
 
 
 @pytest.mark.parametrize("laplacian", ["combinatorial", "random-walk"])
@@ -47,7 +44,6 @@ def test_the_gradient_on_tight_clusters_is_float32s(laplacian):
     assert torch.get_float32_matmul_precision() == "medium"
 
 
-@pytest.mark.skipif(not BY_BACKEND, reason="this torch has one setting for all backends")
 @pytest.mark.parametrize(
     ("allow", "devices"),
     [

@@ -206,6 +206,6 @@ def worth_in_a_plain_trainer(task, folder, settings=(), task_loss=None, **option
 def assert_follows(trainer, model, losses, terms):
     assert terms.abs().max() > 1e-5
     h.assert_same(trainer.model, model, 2e-5)
-    steps = len(logged(trainer, "loss"))  # Transformers 4 rounds the loss that it logs.
-    torch.testing.assert_close(logged(trainer, "loss"), losses[-steps:], atol=1e-4, rtol=1e-4)
+    steps = len(logged(trainer, "loss"))
+    torch.testing.assert_close(logged(trainer, "loss"), losses[-steps:], atol=2e-5, rtol=1e-4)
     torch.testing.assert_close(logged(trainer, "term"), terms[-steps:], atol=2e-6, rtol=2e-3)

@@ -27,11 +27,7 @@ ROWS = [
     {"input_ids": tokens, "label": int(label), "text": "unused"}
     for tokens, label in zip(RAGGED, t.LABELS, strict=True)
 ]
-BY_LENGTH = (
-    {"train_sampling_strategy": "group_by_length"}
-    if hasattr(tf.TrainingArguments, "train_sampling_strategy")
-    else {"group_by_length": True}
-)
+BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 
 
 class Stream(IterableDataset):

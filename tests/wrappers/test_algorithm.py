@@ -23,7 +23,7 @@ OPTIMIZERS = {
     "foreach": partial(optim.Adam, lr=0.02, foreach=True),
     "fused": partial(optim.AdamW, lr=0.02, fused=True),
 }
-OPTIMIZERS.pop("Muon", None)  # It takes only matrices, and has its own test.
+del OPTIMIZERS["Muon"]  # It takes only matrices, and has its own test.
 
 retro = {"kappa": st.floats(0, 5), "norm": st.sampled_from(["l1", "l2"])}
 distill = {
@@ -96,7 +96,6 @@ def test_a_step_is_the_optimizers_step_on_the_summed_gradient(name, kappa):
     summed_gradient_steps(make_optimizer, h.make_model(), h.make_batches(1)[0][1], kappa)
 
 
-@pytest.mark.skipif(not hasattr(optim, "Muon"), reason="new in torch 2.9")
 def test_muon():
     model = nn.Linear(5, 3, bias=False).double()
     summed_gradient_steps(optim.Muon, model, h.make_batches(1)[0][1], 2)

@@ -52,9 +52,7 @@ def test_schedulers(kind, name):
         h.own_loop(opt, model, batch)
         literal.train_on(batch)
         opt.load_state_dict(opt.state_dict())  # This replaces the list of groups.
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            warnings.filterwarnings("ignore", "The epoch parameter")  # SequentialLR's, in 2.7.
+        with warnings.catch_warnings(action="error"):
             for scheduler in schedulers:
                 scheduler.step(*[1.0] * (name == "ReduceLROnPlateau"))
     h.assert_same(model, literal.model)

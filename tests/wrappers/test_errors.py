@@ -152,8 +152,7 @@ def test_a_short_period_is_warned_of_at_the_users_line():
     with pytest.warns(ShortPeriodWarning, match="every 3 steps"):
         h.train(h.wrap("retro-memory", model), model, h.make_batches(1))
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with warnings.catch_warnings(action="error"):
         RetroWrapper(h.sgd(model.parameters()), model)
         opt = RetroWrapper(h.sgd(model.parameters()), model, period=10, kappa=0)
         noisy = h.make_model(dropout=0.5)
