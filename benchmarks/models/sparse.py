@@ -51,7 +51,7 @@ class Sparse(NamedTuple):
 
     def to(self, device: str) -> Self:
         own, transposed = (_Pattern(*(x.to(device) for x in pattern)) for pattern in self[1:3])
-        return Sparse(self.values.to(device), own, transposed, self.order.to(device))
+        return type(self)(self.values.to(device), own, transposed, self.order.to(device))
 
     def dropout(self, p: float, training: bool) -> Self:
         """As on the dense matrix, whose zeros would stay zero."""

@@ -97,9 +97,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ForwardRef:  # As in a dataclass's field. It holds the scope around it.
             return ForwardRef, (value.__forward_arg__,)
-        named = issubclass(type(value), type | FunctionType)
-        if named and vars(sys.modules["__main__"]).get(value.__qualname__) is value:
-            self.from_script[value.__qualname__] = value
+        name = value.__qualname__ if issubclass(type(value), type | FunctionType) else ""
+        if name and vars(sys.modules["__main__"]).get(name) is value:
+            self.from_script[name] = value
         try:
             return super().reducer_override(value)
         except NameError:  # cloudpickle evaluates annotations, which may be for type checkers only.

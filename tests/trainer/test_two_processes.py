@@ -52,6 +52,7 @@ def on_a_rank(rank, folder):
     warnings.simplefilter("ignore")
     places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     os.environ.update({name: str(x) for name, x in places.items()}, MASTER_ADDR="127.0.0.1")
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Transformers 5.17 cannot resume on "cpu:0".
     store, timeout = f"file://{folder}/store", timedelta(seconds=120)
     dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
     cases = [("single-label", "class-memory"), ("images", "retro-memory"), ("causal", "retro")]
