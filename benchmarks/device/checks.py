@@ -143,7 +143,6 @@ CHECKS: dict[str, Check] = {
 
 
 def assert_as_on_cpu(name: str, device: torch.device) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", retroopt.ShortPeriodWarning)
+    with warnings.catch_warnings(action="ignore", category=retroopt.ShortPeriodWarning):
         found, expected = CHECKS[name](device), CHECKS[name](torch.device("cpu"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3, check_device=False)

@@ -25,7 +25,7 @@ class Stack(nn.Module):
         banded = for_gpu and all(map(_BandedConvolutions.suit, convolutions))
         self.net = _joined(members, banded)
         if not banded:
-            self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.net.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.net(images)
@@ -97,5 +97,5 @@ class _BandedConvolutions(nn.Module):
         padded = F.pad(x, (0, 0, pad, pad)) if pad else x
         windows = padded.unflatten(1, (members, -1)).unfold(3, size, 1)
         rows = windows.permute(1, 0, 3, 2, 5, 4).flatten(3).flatten(1, 2)
-        products = (rows @ matrices).view(members, batch, -1, outputs, bands.shape[2])
+        products: Tensor = (rows @ matrices).view(members, batch, -1, outputs, bands.shape[2])
         return products.permute(1, 0, 3, 2, 4).flatten(1, 2) + self.bias.view(-1, 1, 1)

@@ -42,7 +42,8 @@ def _order(name: str, options: argparse.Namespace) -> Order:
 def _seed_by_seed(options: argparse.Namespace) -> Iterator[tuple[str, Comparison]]:
     for name in options.names:
         order = _order(name, options)
-        settings = shared.compare_options(options, 0, order.saved_as) | {"seeds": order.seeds}
+        settings = shared.compare_options(options, 0, order.saved_as)
+        settings["seeds"] = order.seeds
         pictures = shared.results_folder(options) / name if options.pictures else None
         arguments = order.data, order.steps, options.device, pictures, order.only
         yield name, order.workload.run(*arguments, **settings)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -27,13 +27,13 @@ class Nodes(NamedTuple):
     """The indices of each part. "spare" has the labelled nodes that the usual split leaves out."""
 
     @classmethod
-    def of(cls, data: graphs.Citations) -> "Nodes":
+    def of(cls, data: graphs.Citations) -> Self:
         masks = {"train": data.train_mask, "validation": data.val_mask, "test": data.test_mask}
         # Citeseer is padded with a few nodes that have neither features nor a label.
         masks["spare"] = ~(data.train_mask | data.val_mask | data.test_mask) & data.x.any(1)
         return cls(Graph.of(data), data.y, {k: mask.nonzero()[:, 0] for k, mask in masks.items()})
 
-    def to(self, device: str) -> "Nodes":
+    def to(self, device: str) -> Self:
         graph = Graph(*(part.to(device) for part in self.graph))  # type: ignore[arg-type]
         parts = {name: index.to(device) for name, index in self.parts.items()}
         return type(self)(graph, self.labels.to(device), parts)

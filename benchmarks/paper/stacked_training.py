@@ -1,4 +1,4 @@
-"""Train all seeds of an arm at once. A GPU takes little longer for dozens of LeNets than for one.
+"""Train all seeds of an arm at once, so that they share each call into torch.
 
 The term, the task loss and the optimizer treat each position and each weight on its own. So each
 member gets the run that its seed would give alone, up to rounding.
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from benchmarks.models.stack import Stack
 from benchmarks.paper.workload import Outcome, at_best_validation, report_count
 from retroopt import DEFAULT_ARMS, RetroWrapper, Wrap
-from retroopt._compare.execution import _settings
+from retroopt._compare.execution import settings_of
 from retroopt._studies.data import Split, Splits
 from retroopt._studies.training import Recipe, batches, percent_wrong, report_steps
 
@@ -51,7 +51,7 @@ def train(
             times.append((time.perf_counter() - began) / len(seeds))
 
     sums = torch.stack([p.reshape(len(seeds), -1).sum(1) for p in model.parameters()])
-    shared = {"times": times, "seconds": times[-1], "settings": _settings(opt)}
+    shared = {"times": times, "seconds": times[-1], "settings": settings_of(opt)}
     return [
         shared
         | {"status": "finished" if finite else "diverged"}

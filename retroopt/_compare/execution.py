@@ -47,7 +47,7 @@ def execute(train: Train, job: Job) -> Outcome:
         with seeding.global_generators_restored():
             wrapper = job.wrap(optimizer, model, **options)
         if not models:
-            outcome.update(start=digests.weights_digest(model), settings=_settings(wrapper))
+            outcome.update(start=digests.weights_digest(model), settings=settings_of(wrapper))
             batches, name = outcome["batches"], call_label(train)
             stack.enter_context(digests.batches_recorded(optimizer, model, batches, name))
         watch.attach(wrapper, model, stack)
@@ -98,7 +98,7 @@ def _is_of_the_machine(error: BaseException) -> bool:
     )
 
 
-def _settings(wrapper: object) -> dict[str, Any]:
+def settings_of(wrapper: object) -> dict[str, Any]:
     """The options of its class that it keeps as attributes, defaults included."""
     names = signature(type(wrapper).__init__).parameters
     values = {name: getattr(wrapper, name, None) for name in names}
