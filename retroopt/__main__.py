@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> None:
 
             run(options)
     except (ModuleNotFoundError, OSError, ValueError) as error:
-        sys.exit(f"retroopt: {error}")
+        sys.exit("\n".join([f"retroopt: {error}", *getattr(error, "__notes__", ())]))
     except KeyboardInterrupt:
         sys.exit("retroopt: stopped. To go on from there, run it again with --resume.")
 

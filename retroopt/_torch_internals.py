@@ -65,15 +65,17 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_graphed(forward: object) -> bool:
-    code = getattr(forward, "__code__", None)
-    return code is not None and code.co_qualname.startswith("make_graphed_callables.")
+    name = getattr(getattr(forward, "__code__", None), "co_qualname", "")
+    return name.startswith("make_graphed_callables.") and name.endswith(".new_fwd")
 
 
-def ungraphed(forward: Callable[..., Any], module: nn.Module) -> Any:
+def ungraphed(forward: Any, module: nn.Module) -> Any:
     """The one that a graphed ``forward`` replaced. torch 2.11 holds it bound, and 2.16 unbound."""
-    held = inspect.getclosurevars(forward).nonlocals
-    original = held.get("orig_fwd") or held["orig_call"]
-    return MethodType(original, module) if held.get("orig_bound_to_func") else original
+    while is_graphed(forward):  # Once for each mode, at most.
+        held = inspect.getclosurevars(forward).nonlocals
+        forward = held.get("orig_fwd") or held["orig_call"]
+        forward = MethodType(forward, module) if held.get("orig_bound_to_func") else forward
+    return forward
 
 
 def is_fsdp1(parameter: Tensor) -> bool:

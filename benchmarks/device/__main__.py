@@ -18,7 +18,11 @@ from benchmarks.device import checks
 from benchmarks.speed import arms, smoothness, steps, timing
 
 _ROOT = Path(__file__).parents[2]
-_CUDA_TESTS = ("tests/setups/test_cuda.py", "tests/setups/test_cuda_trainers.py")
+_CUDA_TESTS = (
+    "tests/setups/test_cuda.py",
+    "tests/setups/test_cuda_trainers.py",
+    "tests/project/test_stacking.py",
+)
 _WORKLOADS = ("lenet", "resnet-20", "lstm", "encoder", "resnet-50", "gpt-2")
 _SECONDS = 8  # Of timing, for each workload.
 _LATEST_START = 8 * 60
@@ -30,7 +34,7 @@ def parts(device: torch.device, quick: bool) -> dict[str, Callable[[], Any]]:
         name: partial(checks.assert_as_on_cpu, name, device) for name in checks.CHECKS
     }
     if device.type == "cuda":
-        found["the CUDA tests"] = _cuda_tests
+        found |= {file: partial(_cuda_tests, file) for file in _CUDA_TESTS}
     eager = arms.QUICK_TO_BUILD
     if quick:
         return found | {"mlp": partial(_overheads, "mlp", eager, device, 0)}
@@ -81,9 +85,9 @@ def _run(name: str, part: Callable[[], Any], report: dict[str, Any]) -> None:
         print(f"{name}: FAILED with {error!r:.200}", flush=True)
 
 
-def _cuda_tests() -> None:
+def _cuda_tests(file: str) -> None:
     """In a process of their own, since they change torch's settings."""
-    command = [sys.executable, "-m", "pytest", "-q", "-n", "4", "--tb=short", *_CUDA_TESTS]
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "4", "--tb=short", file]
     done = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, timeout=240)
     if done.returncode:
         raise RuntimeError(done.stdout[-20_000:] or done.stderr)

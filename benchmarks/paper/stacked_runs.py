@@ -86,6 +86,7 @@ def _train(row: _Row, seeds: set[int], device: str, folder: Path) -> str:
     order, arguments = row.order, {**row.grid, **row.arm.arguments, "device": device}
     assert order.workload.stacked is not None
     if torch.device(device).type == "cuda":
+        torch.cuda.set_device(torch.device(device).index or 0)  # Graphs are captured there.
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high")  # TF32, as torch's convolutions have anyway.
     outcomes = order.workload.stacked(
@@ -113,14 +114,16 @@ def _saved(folder: Path, row: _Row) -> dict[int, Outcome]:
 
 
 def _comparison(rows: list[_Row], folder: Path) -> Comparison:
-    order, runs, environment = rows[0].order, [], {}
+    order, runs, places = rows[0].order, [], []
     for row in rows:
         saved, arguments = _saved(folder, row), all_shown(row.arm.arguments)
         for seed in order.seeds:
-            environment = saved[seed].pop("environment")
+            places.append(saved[seed].pop("environment"))
             runs.append(
                 Run(row.name, seed, all_shown(row.grid), {}, **saved[seed], arguments=arguments)
             )
+    # Resumed runs may come from several releases or machines.
+    environment = {key: "; ".join(sorted({place[key] for place in places})) for key in places[0]}
     workload = order.workload
     lengths = {"steps": str(order.length), "paper_steps": str(workload.schedule(order.data).steps)}
     return Comparison(
@@ -129,5 +132,5 @@ def _comparison(rows: list[_Row], folder: Path) -> Comparison:
         workload.goal,
         validation_goal=workload.goal,
         planned=workload.planned if any(row.name == workload.planned for row in rows) else None,
-        environment=environment | lengths,
+        environment=environment | lengths | {"seeds": "stacked"},
     )

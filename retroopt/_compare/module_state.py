@@ -9,10 +9,12 @@ import io
 import pickle
 import random
 import sys
+import types
 from collections.abc import Iterator, Mapping
-from functools import reduce
+from functools import partial, reduce
+from operator import getitem
 from types import FunctionType, ModuleType
-from typing import Any, ForwardRef
+from typing import Any, ForwardRef, TypeAliasType
 
 import cloudpickle
 import numpy as np
@@ -24,6 +26,7 @@ Pickles = dict[Place, bytes]
 
 _WORTH_COMPARING = 1 << 20  # Bytes. Anything larger is data, and is simply replaced.
 _PASSED_BY_VALUE = (str, bytes, int, float, tuple, type(None), type, FunctionType, ModuleType)
+_LAZY_IMPORT: Any = getattr(types, "LazyImportType", None)
 _MADE_FOR_ANNOTATIONS = ("__annotate__", "__annotate_func__")
 _GLOBAL_GENERATORS: dict[int, Place] = {
     id(random.seed.__self__): ("random", "seed", "__self__"),  # type: ignore[attr-defined]
@@ -39,10 +42,13 @@ def pack(modules: Mapping[str, ModuleType], cargo: object) -> tuple[Pickles, byt
     """
     pickles: Pickles = {}
     homes = dict(_GLOBAL_GENERATORS)
+    from_script: dict[str, object] = {}  # It fills as the rest is pickled, and so goes last.
 
     def send(place: Place, value: object, *, whole: bool = False) -> None:
+        used: dict[str, object] = {}
         try:
-            pickles[place] = _dumps(value, homes, {})
+            pickles[place] = _dumps(value, homes, used)
+            from_script.update(used)
         except Exception:  # It holds a lock or an open file. The worker keeps the one it imported.
             for name, part in () if whole else getattr(value, "__dict__", {}).items():
                 send((*place, name), part, whole=True)
@@ -53,7 +59,6 @@ def pack(modules: Mapping[str, ModuleType], cargo: object) -> tuple[Pickles, byt
         if name not in ("__main__", "__mp_main__"):  # cloudpickle sends what is needed of these.
             for place, value in _members((name,), module, name):
                 send(place, value)
-    from_script: dict[str, object] = {}  # It fills while the cargo before it is pickled.
     return pickles, _dumps((cargo, from_script), homes, from_script)
 
 
@@ -97,6 +102,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ForwardRef:  # As in a dataclass's field. It holds the scope around it.
             return ForwardRef, (value.__forward_arg__,)
+        if type(value) is _LAZY_IMPORT:
+            return getitem, ([value.resolve()], 0)
+        if type(value) is TypeAliasType and value.__module__ == "__main__":
+            alias = partial(TypeAliasType, type_params=value.__type_params__)
+            return alias, (value.__name__, value.__value__)
         name = value.__qualname__ if issubclass(type(value), type | FunctionType) else ""
         if name and vars(sys.modules["__main__"]).get(name) is value:
             self.from_script[name] = value
@@ -133,6 +143,8 @@ def _members(place: Place, owner: Any, module: str) -> Iterator[tuple[Place, Any
             name.endswith("__") or value.__name__ == name
         )
         if name in _MADE_FOR_ANNOTATIONS or (name.startswith("__") and not is_written):
+            continue
+        if type(value) is _LAZY_IMPORT:  # The worker's module has the same one.
             continue
         here = (*place, name)
         yield here, value

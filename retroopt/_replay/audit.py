@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from retroopt import _torch_internals as internals
-from retroopt._replay import cuda_graphs, randomness
+from retroopt._replay import randomness
 from retroopt._replay.crawl import Variables, reachable
 from retroopt._replay.replay import ForwardClosure, Replay
 
@@ -33,7 +33,7 @@ def audited(closure: ForwardClosure, net: nn.Module, replay: Replay, wants_logit
         for module in replay.layout.modules:
             stack.enter_context(module.register_forward_pre_hook(watcher.enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(watcher.leave))
-        with torch.compiler.set_stance("force_eager"), cuda_graphs.refused(), watcher:
+        with torch.compiler.set_stance("force_eager"), watcher:
             result = closure(net)
 
     replay.operators = max(replay.operators, watcher.operators)

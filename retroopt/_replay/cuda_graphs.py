@@ -1,46 +1,40 @@
-"""Keep CUDA graphs out of the past. They read the live weights, and overwrite live results."""
+"""Keep CUDA graphs out of the past pass. They read the live weights, and overwrite live results."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, wraps
 
 import torch
-from torch import nn
 
-from retroopt import _torch_internals as internals
-
-
-@contextmanager
-def bypassed(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Modules that went through ``make_graphed_callables`` run as they are written."""
-    patched = {module: vars(module)["forward"] for module in modules if "forward" in vars(module)}
-    graphed = {m: forward for m, forward in patched.items() if internals.is_graphed(forward)}
-    for module, forward in graphed.items():
-        vars(module)["forward"] = internals.ungraphed(forward, module)
-    try:
-        yield
-    finally:
-        for module, forward in graphed.items():
-            vars(module)["forward"] = forward
+_thread = threading.local()
 
 
 @contextmanager
 def refused() -> Iterator[None]:
-    """Any other graph, in this thread. A replay passes no hook of torch's, hence the patch."""
-    replay, threads = torch.cuda.CUDAGraph.replay, {threading.get_ident()}
-
-    def guarded(graph: torch.cuda.CUDAGraph) -> None:
-        if threading.get_ident() in threads:
-            raise ValueError(
-                "closure replays a CUDA graph, which would use the present weights. Give modules, "
-                "not functions, to torch.cuda.make_graphed_callables, or replay the graph outside "
-                "the closure, or use memory=."
-            )
-        replay(graph)
-
-    torch.cuda.CUDAGraph.replay = guarded  # type: ignore[method-assign,assignment]
+    """In this thread, ``CUDAGraph.replay`` raises."""
+    if torch.cuda.is_initialized():
+        _guard(torch.cuda.CUDAGraph)
+    before, _thread.refuses = getattr(_thread, "refuses", False), True
     try:
         yield
     finally:
-        threads.clear()  # Another thread's pass may still hold this guard, and put it back.
-        torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign]
+        _thread.refuses = before
+
+
+@cache
+def _guard(kind: type[torch.cuda.CUDAGraph]) -> None:
+    """A replay passes no hook of torch's, so the method itself is wrapped, once."""
+    replay = kind.replay
+
+    @wraps(replay)
+    def guarded(self: torch.cuda.CUDAGraph) -> None:
+        if getattr(_thread, "refuses", False):
+            raise ValueError(
+                "closure replays a CUDA graph, which would use the present weights. Call "
+                "torch.cuda.make_graphed_callables on the model or its modules, after any other "
+                "change to their forward. Or replay the graph outside the closure, or use memory=."
+            )
+        replay(self)
+
+    kind.replay = guarded  # type: ignore[method-assign]

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from retroopt import _torch_internals as internals
-from retroopt._replay import randomness, sharding
+from retroopt._replay import cuda_graphs, randomness, sharding
 from retroopt._replay.crawl import reachable
 from retroopt._replay.journal import Journal
 from retroopt._replay.layout import Layout
@@ -94,7 +94,7 @@ class Replay:
                 extra = {*streams, *journal.streams, *self.findings.generators}
                 salt = self._salt if train or extra else None
                 hooks = _IgnoreGradientHooks() if journal.hooks else _NOTHING
-                with randomness.forked(layout.streams | extra, salt), hooks:
+                with randomness.forked(layout.streams | extra, salt), hooks, cuda_graphs.refused():
                     result = _unshared(layout.call(closure, placed))
             finally:
                 journal.undo()

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -54,12 +55,19 @@ def reshard(modules: Iterable[Any]) -> None:
         module.reshard()
 
 
+def finish_uploads(weights: Iterable[Tensor]) -> None:
+    """Before a write: the device may still be reading shards that are offloaded to the host."""
+    if any(x.is_cpu and is_sharded(x) and local(x).is_pinned() for x in weights):
+        torch.accelerator.synchronize()
+
+
 @contextmanager
 def swapped(modules: Sequence[Any], pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Hold the past values in the live shards. ``pairs`` are (live, past)."""
 
     def swap() -> None:
         reshard(modules)
+        finish_uploads(live for live, _ in pairs)
         for live, past in pairs:
             live, past = local(live).data, local(past)
             kept = live.clone()

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from retroopt import _torch_internals as internals
-from retroopt._replay import cuda_graphs, sharding
+from retroopt._replay import sharding
 from retroopt._replay.layout import Layout
 
 STEP_INSIDE = "step() inside past_weights() would be undone on the way out. Only evaluate there."
@@ -20,10 +20,11 @@ STEP_INSIDE = "step() inside past_weights() would be undone on the way out. Only
 def lent(layout: Layout, past: Mapping[str, Tensor]) -> Iterator[None]:
     """On the way out, the model gets back its weights, buffers, precision and modes."""
     weights = {name: p for name, p in layout.parameters.items() if name in past}
+    # The block gets new buffers, but a CUDA graph goes on reading these.
+    weights |= {n: b for n, b in layout.buffers().items() if n in past and _can_hold(b, past[n])}
     with ExitStack() as on_exit:  # What it is given runs in reverse.
         # A graph made outside stays valid. One that crosses the edge is refused by autograd.
         on_exit.enter_context(internals.preserved_versions(tuple(weights.values())))
-        on_exit.enter_context(cuda_graphs.bypassed(layout.modules))
         set_up = _set_up_as_now(layout)
         on_exit.callback(set_up)
         _take_down(layout)
@@ -44,6 +45,11 @@ def install(layout: Layout, past: Mapping[str, Tensor]) -> None:
     _copy({name: p for name, p in layout.parameters.items() if name in past}, past)
     _put_buffers(layout, past)
     set_up()
+
+
+def _can_hold(live: Tensor, past: Tensor) -> bool:
+    writable = live.layout is torch.strided and live.is_contiguous() and not live.is_inference()
+    return live.is_cuda and writable and live.shape == past.shape
 
 
 def _take_down(layout: Layout) -> None:
@@ -111,6 +117,7 @@ def _was_cast(before: Tensor | None, now: Tensor | None) -> bool:
 
 @torch.no_grad()
 def _copy(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    sharding.finish_uploads(live.values())
     for name, tensor in live.items():
         tensor.copy_(values[name])
 

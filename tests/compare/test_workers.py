@@ -287,6 +287,39 @@ def test_annotations_may_name_what_only_a_type_checker_imports():
     h.python("-c", ANNOTATED)
 
 
+NEWER_SYNTAX = """
+lazy import torch.nn.functional as F
+import torch, retroopt, config
+
+type Pair[T] = tuple[T, T]
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, i):
+        return torch.ones(1)
+
+def train(seed, wrap) -> Pair[float]:
+    model = torch.nn.Linear(1, 1)
+    wrap(torch.optim.SGD(model.parameters()), model)
+    return F.tanh(model(*torch.utils.data.DataLoader(config.ROWS, 2, num_workers=1))).sum()
+
+if __name__ == "__main__":
+    config.ROWS = Rows()
+    arms = {"twin": retroopt.Arm()}
+    result = retroopt.compare(train, goal="min", seeds=1, arms=arms, n_jobs=2, directory=None)
+    assert [run.error for run in result.runs] == [None, None], result.runs
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_lazy_imports_aliases_and_the_scripts_data_set_in_a_module(tmp_path):
+    (tmp_path / "script.py").write_text(NEWER_SYNTAX)
+    (tmp_path / "config.py").write_text("lazy import not_installed")
+    h.python("script.py", cwd=tmp_path)
+
+
 FORKED = """
 import joblib, multiprocessing, signal, torch, retroopt
 

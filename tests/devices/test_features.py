@@ -40,3 +40,20 @@ def test_the_pretended_device_refuses_and_counts(counts):
     counts.clear()
     assert there[there > 0].sum().item() + there[torch.tensor([1])].tolist()[0] == 4
     assert (counts["reads"], counts["uploads"]) == (3, 1)
+
+
+@pytest.mark.usefixtures("counts")
+def test_past_weights_reach_the_memory_that_a_cuda_graph_reads():
+    def values(state):
+        return [tensor.cpu() for tensor in state.values()]
+
+    model = checks.network(DEVICE)
+    opt = checks.wrapped("retro snapshot", model)
+    for batch in checks.batches(DEVICE, 5):
+        checks.own_loop(opt, model, batch)
+    captured = model.state_dict()
+    live = values(captured)
+    with opt.past_weights():
+        torch.testing.assert_close(values(captured), values(model.state_dict()))
+        assert not any(map(torch.equal, values(captured), live))
+    torch.testing.assert_close(values(captured), live)

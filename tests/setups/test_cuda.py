@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from retroopt import LabelAudit, graph_smoothness_loss
+from retroopt._torch_internals import replays_cuda_graphs
 from tests import helpers as h
 from tests.graph.test_smoothness import value_and_gradient
-from tests.setups.test_graphed import evaluates_as_the_past, function_is_refused
+from tests.setups import test_graphed as graphed
 from tests.setups.test_loops import PRECISIONS, scaled_training
 from tests.wrappers.test_checkpoints import through_a_file
 from tests.wrappers.test_compile import Residual, follows_the_uncompiled_wrapper, images
@@ -117,12 +118,20 @@ def test_a_model_that_is_captured_alone(kind, options, mode, form):
     h.assert_same(model, h.train_reference(literal, batches))
 
 
-def test_a_captured_model_evaluates_with_the_past_weights_and_statistics():
-    evaluates_as_the_past("cuda")
+def test_the_past_goes_around_a_graphed_module():
+    graphed.past_goes_around_graphed_modules("cuda")
 
 
-def test_a_captured_function_is_refused_in_the_past_pass():
-    function_is_refused("cuda")
+def test_any_other_graph_is_refused():
+    graphed.other_graphs_are_refused("cuda")
+
+
+def test_a_graph_evaluates_with_the_past_weights_and_statistics():
+    model, opt, then, x = graphed.trained("cuda")
+    shell = torch.cuda.make_graphed_callables(nn.Sequential(model).eval(), (x,))
+    with opt.past_weights():
+        torch.testing.assert_close(shell(x), then(x))
+    torch.testing.assert_close(shell(x), model(x))
 
 
 @h.each_snapshot
@@ -130,9 +139,10 @@ def test_a_captured_function_is_refused_in_the_past_pass():
 def test_training_under_reduce_overhead(kind, form):
     model, batches = h.make_model(), h.make_batches(9)
     literal = h.reference(kind, model)
-    graphed = torch.compile(model.cuda(), mode="reduce-overhead")
-    h.train(h.wrap(kind, graphed), graphed, on_gpu(batches), form)
+    compiled = torch.compile(model.cuda(), mode="reduce-overhead")
+    h.train(h.wrap(kind, compiled), compiled, on_gpu(batches), form)
     h.assert_same(model, h.train_reference(literal, batches))
+    assert replays_cuda_graphs()
     torch.compiler.reset()
 
 
@@ -151,12 +161,13 @@ def test_the_audit_waits_for_nothing_between_its_transfers():
 
 def test_validation_under_reduce_overhead():
     model, opt, then = aged(lambda: nn.Sequential(nn.Linear(5, 3), nn.Tanh()).cuda())
-    x, graphed = X.cuda(), torch.compile(lambda net, x: net(x), mode="reduce-overhead")
+    x, compiled = X.cuda(), torch.compile(lambda net, x: net(x), mode="reduce-overhead")
     with torch.no_grad():
         for _ in range(3):  # To warm up, to record and to replay.
-            live = graphed(model.eval(), x)
-            torch.testing.assert_close(opt.past(lambda net: graphed(net, x)), then(x))
+            live = compiled(model.eval(), x)
+            torch.testing.assert_close(opt.past(lambda net: compiled(net, x)), then(x))
             torch.testing.assert_close(live, model(x))
+    assert replays_cuda_graphs()
     torch.compiler.reset()
 
 

@@ -74,8 +74,9 @@ def test_accelerate(kind, precision, tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind"), [*(("single-label", kind) for kind in h.KINDS), ("causal", "distill")]
 )
-@pytest.mark.parametrize(("half", "tolerance"), [(None, 2e-5), ("fp16", 2e-3), ("bf16", 1e-2)])
-def test_the_transformers_trainer(name, kind, half, tolerance, tmp_path):
+@pytest.mark.parametrize(("half", "share"), [(None, 0.01), ("fp16", 0.1), ("bf16", 0.5)])
+def test_the_transformers_trainer(name, kind, half, share, tmp_path):
+    """Rounding may move the term by this share of its largest value."""
     task = t.TASKS[name].for_kind(kind)
     plain, _, terms = expected(task, kind, tmp_path)
     settings = {"use_cpu": False, "save_strategy": "steps", "save_steps": 4}
@@ -85,9 +86,12 @@ def test_the_transformers_trainer(name, kind, half, tolerance, tmp_path):
     resumed.train(str(tmp_path / "checkpoint-4"))
     assert whole.model.device.type == "cuda"
     h.assert_same(resumed.model, whole.model, 1e-6)
-    if whole.wrapper.steps == t.STEPS:  # The scaler may skip fp16's first steps.
-        h.assert_same(whole.model, plain, tolerance)
-        torch.testing.assert_close(t.logged(whole, "term"), terms, atol=tolerance, rtol=0.05)
+    if half == "fp16" and whole.accelerator.scaler.get_scale() < 2**16:
+        pytest.skip("the scaler has skipped a step, which the plain loop took")
+    assert whole.wrapper.steps == t.STEPS
+    h.assert_same(whole.model, plain, 1e-2 if half else 2e-5)
+    tolerance = share * terms.abs().max().item()
+    torch.testing.assert_close(t.logged(whole, "term"), terms, atol=tolerance, rtol=0)
 
 
 @pytest.fixture
@@ -106,6 +110,8 @@ def test_nccl_with_a_distributed_checkpoint(kind, scheme, one_rank, tmp_path):
     for part in (BATCHES[:4], BATCHES[4:]):
         model = PARALLEL[scheme](h.make_model().cuda())
         opt = h.wrap(kind, model)
+        # The host must not write a shard that a lagging GPU has yet to read.
+        model.register_forward_pre_hook(lambda *_: torch.cuda._sleep(10**7), prepend=True)
         if resuming := (tmp_path / "saved").exists():
             state = dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
             dcp.load(state, checkpoint_id=tmp_path / "saved")

@@ -23,6 +23,8 @@ def _graphs_that_do_nothing(monkeypatch):
         for owner in (torch.cuda, torch.cuda.graphs):
             stand_in = Graph if name == "CUDAGraph" else MagicMock()
             monkeypatch.setattr(owner, name, stand_in, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
 
 def trained(device):
@@ -34,33 +36,41 @@ def trained(device):
     return model.eval(), opt, then, BATCHES[0][1].to(device)
 
 
-def evaluates_as_the_past(device):
+def past_goes_around_graphed_modules(device):
     model, opt, then, x = trained(device)
     torch.cuda.make_graphed_callables(model, (x,))
+    torch.cuda.make_graphed_callables(model[-1].train(), (x.new_ones(len(x), 8),))
+    torch.cuda.make_graphed_callables(model[-1].eval(), (x.new_ones(len(x), 8),))
+    model.unused = torch.cuda.make_graphed_callables(torch.sin, (x.clone().requires_grad_(),))
     graphed, live = model.forward, model(x)
+    kept = live.clone()
     assert not torch.allclose(live, then(x))
     torch.testing.assert_close(opt.past(lambda net: net(x)), then(x))
-    with opt.past_weights():
-        torch.testing.assert_close(model(x), then(x))
     assert model.forward is graphed
-    torch.testing.assert_close(live, torch.nn.Sequential.forward(model, x))
+    assert torch.equal(live, kept)
 
 
-def function_is_refused(device):
+def other_graphs_are_refused(device):
+    """Also one that is captured after the closure's first pass."""
     model, opt, _, x = trained(device)
-    x = x.clone().requires_grad_()
-    graphed = torch.cuda.make_graphed_callables(lambda x: model(x), (x,))
+    x, functions = x.clone().requires_grad_(), [lambda x: 0]
+
+    def closure(net):
+        return net(x) + functions[0](x)
+
+    opt.past(closure)
+    functions[0] = torch.cuda.make_graphed_callables(lambda x: model(x), (x,))
     with pytest.raises(ValueError, match="replays a CUDA graph"):
-        opt.past(lambda net: net(x) + graphed(x))
-    torch.testing.assert_close(graphed(x), model(x))
+        opt.past(closure)
+    torch.testing.assert_close(functions[0](x), model(x))
 
 
 def test_the_past_goes_around_a_graphed_module():
-    evaluates_as_the_past("cpu")
+    past_goes_around_graphed_modules("cpu")
 
 
-def test_a_graphed_function_is_refused():
-    function_is_refused("cpu")
+def test_any_other_graph_is_refused():
+    other_graphs_are_refused("cpu")
 
 
 def test_another_thread_may_replay_a_graph_meanwhile():
