@@ -101,20 +101,20 @@ def _digits_momentum() -> Workload:
     )
 
 
-# The seeds of the tables' rows are those of power.seeds_for, on the pilot, lenet-relu.
+# The seeds of the tables' rows are those of power.seeds_for, on the pilot of fashion-mnist-lenet.
 WORKLOADS = {
     "lenet-screen": _screen(),
     **{f"lenet-baselines-{reading}": _baselines(reading) for reading in READINGS},
     "lenet-relu": fashion_workload(READINGS["relu"], seeds=3, first_seed=0, pictures=True),
-    "fashion-mnist-lenet": _row(10, pictures=True, beside=("paper, control", "paper, clamped")),
-    "lenet-momentum-0.7": _row(49, momentum=0.7),
-    "lenet-momentum-0.9": _row(18, momentum=0.9),
+    "fashion-mnist-lenet": _row(6, pictures=True),
+    "lenet-momentum-0.7": _row(21, momentum=0.7),
+    "lenet-momentum-0.9": _row(9, momentum=0.9),
     # Table 7's baseline is Table 6's at momentum 0.9.
     **{
         f"lenet-warmup-{steps}": _row(seeds, FASHION._replace(warmup_share=steps / 70_000), 0.9)
-        for steps, seeds in ((10_000, 30), (15_000, 32), (20_000, 18))
+        for steps, seeds in ((10_000, 13), (15_000, 14), (20_000, 9))
     },
-    "lenet-l2": _row(15, FASHION._replace(norm="l2")),
+    "lenet-l2": _row(8, FASHION._replace(norm="l2")),
     "lenet-without-momentum": _row(10, arms=_in_place_of_momentum),
     **{
         f"ablation-{name}": _ablation(name)

@@ -67,7 +67,8 @@ def _pilots() -> str:
         length = f"{steps:,}" if steps == full else f"{steps:,} of {full:,}"
         return [length, row.seeds, plain_cell(result, row), row.arm, gain_cell(row)]
 
-    results = {name: load(name, PILOTS) for name in (*_PICTURED, "spoken-digits-lenet")}
+    names = ("fashion-mnist-lenet", *_PICTURED, "spoken-digits-lenet")
+    results = {name: load(name, PILOTS) for name in names}
     return table(
         ["workload and metric", "steps", "seeds", "plain", "arm", "gain"],
         (

@@ -73,9 +73,9 @@ def test_each_row_with_a_pilot_has_the_seeds_that_it_asks_for():
     planned, asked = {}, {}
     for claim in (claim for claim in CLAIMS if claim.gain and claim.workload):
         is_lenet = claim.workload.startswith(("lenet", "fashion-mnist-lenet"))
-        name = "lenet-relu" if is_lenet else claim.workload
+        name = "fashion-mnist-lenet" if is_lenet else claim.workload
         if (PILOTS / f"{name}.json").exists():
-            row = load(name, PILOTS).row("retrospective" if is_lenet else "paper, mean")
+            row = load(name, PILOTS).row("paper, mean")
             planned[claim.workload] = WORKLOADS[claim.workload].seeds
             asked[claim.workload] = seeds_for(claim.gain, row.differences)
     assert len(planned) == 11
