@@ -59,11 +59,21 @@ def tables() -> dict[str, str]:
         cost = span((costs[name] / 1e12 for name in names), ",.0f") if names else "no loader"
         return [source, SUBJECTS[source], len(claims), cost]
 
+    def at_last_step(claim: Claim, result: Comparison, row: Row) -> list[object]:
+        last = result.on("latest_test_error", "min")
+        row = last.row(row.arm, **row.grid)
+        claimed = f"{claim.gain:.2f}" if claim.gain else "better"
+        return [claim.workload, claimed, plain_cell(last, row), gain_cell(row)]
+
     by_source = groupby(waiting, lambda claim: claim.source)
     return {
         "verdicts": table(
             ["workload and metric", "the paper", "our plain", "our gain", "seeds", "verdict"],
             (decided(*test) for test in tests),
+        ),
+        "last-step": table(
+            ["workload", "the paper's gain", "our plain error", "our gain"],
+            (at_last_step(*test) for test in tests if "lenet" in test.claim.setting),
         ),
         "not-run": table(
             ["in the paper", "subject", "claims not run", "TFLOP in a plain run"],
