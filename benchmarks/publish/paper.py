@@ -1,5 +1,6 @@
 """The tables and pictures of ``docs/results.md``."""
 
+from dataclasses import replace
 from statistics import fmean
 
 from matplotlib.figure import Figure
@@ -23,6 +24,7 @@ def tables() -> dict[str, str]:
         "readings": _readings(),
         "pilots": _pilots(),
         "data-checks": _data_checks(),
+        "without-momentum": _against_neither(load("lenet-without-momentum")),
         "momentum": _by_momentum(load("digits-momentum")),
     }
 
@@ -88,6 +90,15 @@ def _data_checks() -> str:
 
     names = (name for name in WORKLOADS if name.endswith("-check"))
     return table(["workload", "test error, %", "by guessing"], map(cells, names))
+
+
+def _against_neither(result: Comparison) -> str:
+    names = {"neither": "neither", "plain": "momentum 0.5", "term alone": "the term"}
+    rows = map(replace(result, baseline="neither").row, names)
+    return table(
+        ["SGD with", "test error, %", "gain over neither"],
+        ([names[row.arm], with_interval(row.mean, None, ".2f"), gain_cell(row)] for row in rows),
+    )
 
 
 def _by_momentum(result: Comparison) -> str:
