@@ -39,7 +39,7 @@ class Gain(NamedTuple):
 
 
 def gain_cell(row: Row) -> str:
-    failed = row.seeds - len(row.differences)
+    failed = 0 if row.verdict == "baseline" else row.seeds - len(row.differences)
     return str(Gain.of(row) or (f"{failed} of {row.seeds} pairs failed" if failed else "-"))
 
 

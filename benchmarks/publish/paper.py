@@ -93,14 +93,12 @@ def _data_checks() -> str:
 
 
 def _against_neither(result: Comparison) -> str:
-    def cells(arm: str, name: str) -> list[str]:
-        row = replace(result, baseline="neither").row(arm)
-        gain = "-" if arm == "neither" else gain_cell(row)
-        return [name, with_interval(row.mean, None, ".2f"), gain]
-
     names = {"neither": "neither", "plain": "momentum 0.5", "term alone": "the term"}
-    header = ["SGD with", "test error, %", "gain over neither"]
-    return table(header, map(cells, names, names.values()))
+    rows = map(replace(result, baseline="neither").row, names)
+    return table(
+        ["SGD with", "test error, %", "gain over neither"],
+        ([names[row.arm], with_interval(row.mean, None, ".2f"), gain_cell(row)] for row in rows),
+    )
 
 
 def _by_momentum(result: Comparison) -> str:

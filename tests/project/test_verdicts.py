@@ -13,7 +13,7 @@ from benchmarks.paper.catalogue import WORKLOADS
 from benchmarks.paper.graphs import Nodes
 from benchmarks.paper.power import seeds_for
 from benchmarks.publish.claims import CLAIMS
-from benchmarks.publish.gains import PILOTS, Gain, load
+from benchmarks.publish.gains import PILOTS, Gain, gain_cell, load
 from benchmarks.publish.verdicts import is_as_planned, verdict
 from docs.examples import cora
 from retroopt import RetroWrapper, retrospective_loss
@@ -46,6 +46,11 @@ def test_the_three_verdicts(ours, claimed, expected, goal):
 def test_the_runs_that_survive_do_not_speak_for_one_that_failed():
     row = row_with(5, seeds=41, verdict="cannot tell with this many seeds")
     assert verdict(row, 0.5) == "undecided"
+
+
+def test_a_baseline_has_no_gain_and_no_failed_pairs():
+    assert gain_cell(load("cora-gcn").row("plain")) == "-"
+    assert gain_cell(row_with(5, seeds=41)) == "1 of 41 pairs failed"
 
 
 def test_a_rows_interval_is_the_one_that_compare_gives_a_planned_arm():
