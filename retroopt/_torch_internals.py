@@ -31,12 +31,17 @@ lerp_all = torch._foreach_lerp_
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that shares the original's memory until either is written, by whatever means."""
-    if tensor.is_cpu or tensor.is_cuda:
+    if tensor.is_cpu or (tensor.is_cuda and _on_default_stream(tensor)):
         try:  # Not suppress(), which would take as long as the call.
             return torch._lazy_clone(tensor)
         except RuntimeError:  # Sparse tensors and shared memory allow only a real copy.
             pass
     return tensor.clone()
+
+
+def _on_default_stream(tensor: Tensor) -> bool:
+    """torch makes a lazy clone's real copy there, and that stream waits for no other."""
+    return not torch._C._cuda_getCurrentRawStream(tensor.get_device())
 
 
 def result_shape(node: Any) -> tuple[int, ...]:
@@ -69,12 +74,13 @@ def is_graphed(forward: object) -> bool:
     return name.startswith("make_graphed_callables.") and name.endswith(".new_fwd")
 
 
-def ungraphed(forward: Any, module: nn.Module) -> Any:
+def ungraphed(forward: Any) -> Any:
     """The one that a graphed ``forward`` replaced. torch 2.11 holds it bound, and 2.16 unbound."""
     while is_graphed(forward):  # Once for each mode, at most.
         held = inspect.getclosurevars(forward).nonlocals
         forward = held.get("orig_fwd") or held["orig_call"]
-        forward = MethodType(forward, module) if held.get("orig_bound_to_func") else forward
+        if held.get("orig_bound_to_func"):
+            forward = MethodType(forward, held["func_ref"]())
     return forward
 
 

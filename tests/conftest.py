@@ -32,6 +32,12 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
+def _no_old_cuda_graphs():
+    if torch.cuda.is_initialized():
+        gc.collect()  # On torch 2.11, collecting one during a capture would break that.
+
+
+@pytest.fixture(autouse=True)
 def _fresh_accelerate():
     yield
     if state := sys.modules.get("accelerate.state"):

@@ -4,6 +4,7 @@ The term, the task loss and the optimizer treat each position and each weight on
 member gets the run that its seed would give alone, up to rounding.
 """
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -80,6 +81,7 @@ def _graphed(model: Stack, x: Tensor) -> Callable[[Tensor], Tensor]:
     """Replayed as a CUDA graph, in a shell, so that the past pass finds the model as it was."""
     if not x.is_cuda:
         return model
+    gc.collect()  # On torch 2.11, collecting an earlier graph during a capture would break it.
     start = [buffer.clone() for buffer in model.buffers()]
     graphed: Any = torch.cuda.make_graphed_callables(nn.Sequential(model), (x.clone(),))
     for buffer, value in zip(model.buffers(), start, strict=True):

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial, reduce
 from operator import getitem
 from types import FunctionType, ModuleType
-from typing import Any, ForwardRef, TypeAliasType
+from typing import Any, ForwardRef, NoReturn, TypeAliasType
 
 import cloudpickle
 import numpy as np
@@ -68,18 +68,16 @@ class Unpacker:
     def __init__(self, pickles: Pickles) -> None:
         self._waiting = dict(pickles)
 
+    def waiting_modules(self) -> set[str]:
+        return {place[0] for place in self._waiting}
+
     def load(self, pickled: bytes) -> Any:
         return _Unpickler(pickled, self).load()
 
-    def has_waiting(self) -> bool:
-        """Whether a module has been imported whose values are not set yet."""
-        return any(place[0] in sys.modules for place in self._waiting)
-
     def set_imported(self) -> None:
-        while self.has_waiting():
-            for place in list(self._waiting):
-                if place[0] in sys.modules:
-                    self._set(place)
+        while places := [place for place in self._waiting if place[0] in sys.modules]:
+            for place in places:
+                self._set(place)
 
     def fetch(self, place: Place) -> Any:
         self._set(place)
@@ -98,13 +96,20 @@ class Unpacker:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     homes: Mapping[int, Place]
     from_script: dict[str, object]
+    aliases: set[TypeAliasType]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ForwardRef:  # As in a dataclass's field. It holds the scope around it.
             return ForwardRef, (value.__forward_arg__,)
         if type(value) is _LAZY_IMPORT:
-            return getitem, ([value.resolve()], 0)
+            try:
+                return getitem, ([value.resolve()], 0)
+            except ImportError as error:  # It may be for a branch that never runs.
+                return _Missing, (str(error),)
         if type(value) is TypeAliasType and value.__module__ == "__main__":
+            if value in self.aliases:  # It names itself, and its value cannot be set later.
+                return getitem, ([Any], 0)
+            self.aliases.add(value)
             alias = partial(TypeAliasType, type_params=value.__type_params__)
             return alias, (value.__name__, value.__value__)
         name = value.__qualname__ if issubclass(type(value), type | FunctionType) else ""
@@ -124,6 +129,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(type(value), ModuleType) and type(value) is not ModuleType:
             return next(((name,) for name, m in sys.modules.copy().items() if m is value), None)
         return self.homes.get(id(value))
+
+
+class _Missing:
+    """Stands for a lazy import that fails, and fails when it is used."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise ImportError(self._message)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -190,6 +210,6 @@ def _equal(first: object, second: object) -> bool:
 
 def _dumps(value: object, homes: Mapping[int, Place], from_script: dict[str, object]) -> bytes:
     pickler = _Pickler(file := io.BytesIO())
-    pickler.homes, pickler.from_script = homes, from_script
+    pickler.homes, pickler.from_script, pickler.aliases = homes, from_script, set()
     pickler.dump(value)
     return file.getvalue()

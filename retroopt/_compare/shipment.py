@@ -1,6 +1,7 @@
 """A training function and its jobs, with what they need to run alike in any process."""
 
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
@@ -11,6 +12,7 @@ import torch
 
 from retroopt._compare import module_state, offspring
 from retroopt._compare.execution import ONE_AT_A_TIME, execute
+from retroopt._compare.import_hook import after_import
 from retroopt._compare.own_code import own_modules
 from retroopt._compare.run import Job, Outcome, Train, UsageError
 
@@ -89,7 +91,9 @@ def _run_packed(packed: np.ndarray[Any, Any], number: int) -> tuple[int, Outcome
             for (read, write), value in zip(_SETTINGS, settings, strict=True):
                 if value not in (None, _value_of(read)):
                     write(value)
-            outcome = execute(train, jobs[number])
-            # A module that train itself imported has run without its values, this one time.
-            if not unpacker.has_waiting():
+            waiting = unpacker.waiting_modules()
+            with after_import(waiting, unpacker.set_imported):
+                outcome = execute(train, jobs[number])
+            # Importing may have drawn random numbers, which it would not do in the main process.
+            if waiting.isdisjoint(sys.modules):
                 return number, outcome

@@ -71,8 +71,7 @@ class _Watcher(TorchFunctionMode):
         self.squashed: Tensor | None = None  # The latest result of a softmax or sigmoid.
         layout, self._findings, self._depth = replay.layout, replay.findings, 0
         self._weights = {id(p) for module in layout.modules for p in module.parameters(False)}
-        trained = (item for item in layout.parameters.items() if item[1].requires_grad)
-        self._replaced = {id(p): name for name, p in trained if id(p) in replay.stand_ins}
+        self._present = _present_weights(replay)
         self._exposed = {_address(tensor): tensor for tensor, _ in replay.exposed}
         self._exposed.pop(0, None)
 
@@ -101,13 +100,26 @@ class _Watcher(TorchFunctionMode):
         self.operators += isinstance(result, Tensor)
         self.squashed = result if func in _SQUASH else self.squashed
         for operand in operands if self._depth and isinstance(result, Tensor) else ():
-            if name := self._replaced.get(id(operand)):
+            if name := self._present.get(id(operand)) or self._present.get(_address(operand)):
                 raise ValueError(
-                    f"The model reaches its parameter {name!r} through a reference of its own, so "
-                    "the past pass would use the present value. Read it from its module in "
-                    "forward(), or use memory=."
+                    f"The model reaches its parameter {name!r} through a reference or a view of "
+                    "its own, so the past pass would use the present value. Read it from its "
+                    "module in forward(), or use memory=."
                 )
         return result
+
+
+def _present_weights(replay: Replay) -> dict[int, str]:
+    """The name of each trained parameter, by its id and by the addresses that hold its values."""
+    layout, stand_ins = replay.layout, replay.stand_ins
+    trained = {n: p for n, p in layout.parameters.items() if p.requires_grad and id(p) in stand_ins}
+    shared = {0, *map(_address, layout.frozen.values())}  # cuDNN keeps an RNN's weights together.
+    names = {_address(p): name for name, p in trained.items() if _address(p) not in shared}
+    saved = set(map(id, layout.tensors().values()))
+    for live, copy in stand_ins.values():
+        if isinstance(live, Tensor) and id(live) not in saved and _address(live) in names:
+            names[_address(copy)] = names[_address(live)]
+    return names | {id(p): name for name, p in trained.items()}
 
 
 def _is_drawn_from(result: object, values: Tensor | None) -> bool:

@@ -63,7 +63,7 @@ class Journal:
                         copy[name] = self._replaced(value)
                         attributes.append(value)
                     elif internals.is_graphed(value):  # It would read the live weights.
-                        copy[name] = internals.ungraphed(value, module)
+                        copy[name] = internals.ungraphed(value)
             for name, buffer in live[BUFFERS].items():
                 copy[BUFFERS][name] = self._stand_in(buffer)
             if live[PRE_HOOKS] or live[POST_HOOKS]:

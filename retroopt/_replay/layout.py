@@ -56,7 +56,7 @@ class Layout:
                     self._buffers[name] = module, attribute
         self.frozen = {name: p for name, p in self.parameters.items() if not p.requires_grad}
         self.trainable_ids = {id(p) for p in self.parameters.values() if p.requires_grad}
-        devices = {torch.device("cpu"), *(p.device for p in self.parameters.values())}
+        devices = {torch.device("cpu"), *map(sharding.working_device, self.parameters.values())}
         self.streams = set(map(randomness.of_device, devices))
         self._signature = self._sign()
         self.plain: dict[nn.Module, list[object]] = {}

@@ -25,6 +25,12 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def working_device(weight: Any) -> torch.device:
+    """Where it is used. An offloaded shard is kept elsewhere."""
+    offloaded = weight.is_cpu and is_sharded(weight)
+    return torch.device(weight.device_mesh.device_type if offloaded else weight.device)
+
+
 def has_gradient(optimizer: Optimizer) -> bool:
     """Whether any of this rank's gradients is not zero. It waits for the device."""
     gradients = (p.grad for group in optimizer.param_groups for p in group["params"])

@@ -48,8 +48,8 @@ def install(layout: Layout, past: Mapping[str, Tensor]) -> None:
 
 
 def _can_hold(live: Tensor, past: Tensor) -> bool:
-    writable = live.layout is torch.strided and live.is_contiguous() and not live.is_inference()
-    return live.is_cuda and writable and live.shape == past.shape
+    plain = live.is_cuda and live.layout is torch.strided and not live.is_inference()
+    return plain and live.shape == past.shape and (live.is_contiguous() or 0 not in live.stride())
 
 
 def _take_down(layout: Layout) -> None:

@@ -1,7 +1,7 @@
 """The past as a saved copy of the weights, or as their moving average."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -93,15 +93,21 @@ class Snapshot(Source):
         self._held, self._passes = {}, 0
 
     def take(self) -> None:
-        self._past_model.refuse_weights_set_up_for_eval()
+        self._past_model.eval_state.refuse_changed_weights()
         self._held = {}
         self._copy()
         self._taken = True
 
-    def lend(self) -> AbstractContextManager[None]:
-        self._past_model.refuse_weights_set_up_for_eval()
+    @contextmanager
+    def lend(self) -> Iterator[None]:
+        self._past_model.eval_state.drop_caches()
+        self._past_model.eval_state.refuse_changed_weights()
         layout = self._follow() if self._taken else self._copy()
-        return lending.lent(layout, self._weights.tensors)
+        try:
+            with lending.lent(layout, self._weights.tensors):
+                yield
+        finally:
+            self._past_model.eval_state.drop_caches()
 
     def state_dict(self) -> dict[str, Any]:
         # torch.distributed.checkpoint loads into the state of a new wrapper, so that needs tensors

@@ -92,6 +92,7 @@ class PastWrapper(OptimizerProxy):
             **options: ``activation``, ``reduction`` and ``ignore_index``, as for
                 :func:`retrospective_loss`.
         """
+        stepping.refuse_capture()
         request, watched = self._read(output, target, (closure, index, head), criterion, options)
         if self.active:  # Lines 8 to 11: after the warm-up, compare with the past.
             recalls = self._term.needs_past() or not self._source.runs_model
@@ -198,6 +199,7 @@ class PastWrapper(OptimizerProxy):
     @never_compiled
     def past(self, closure: ForwardClosure) -> Any:
         """The past model's output, of any structure, without gradient."""
+        stepping.refuse_capture()
         self._bind_past()
         result = self._source.run(closure, self.steps + 1)
         if torch.is_grad_enabled() or self._clock.asked_for is None:

@@ -289,9 +289,11 @@ def test_annotations_may_name_what_only_a_type_checker_imports():
 
 NEWER_SYNTAX = """
 lazy import torch.nn.functional as F
+lazy import not_installed
 import torch, retroopt, config
 
 type Pair[T] = tuple[T, T]
+type Tree = list[Tree] | int
 
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
@@ -300,7 +302,9 @@ class Rows(torch.utils.data.Dataset):
     def __getitem__(self, i):
         return torch.ones(1)
 
-def train(seed, wrap) -> Pair[float]:
+def train(seed: Tree, wrap) -> Pair[float]:
+    if seed < 0:
+        not_installed.log()
     model = torch.nn.Linear(1, 1)
     wrap(torch.optim.SGD(model.parameters()), model)
     return F.tanh(model(*torch.utils.data.DataLoader(config.ROWS, 2, num_workers=1))).sum()
@@ -317,6 +321,34 @@ if __name__ == "__main__":
 def test_lazy_imports_aliases_and_the_scripts_data_set_in_a_module(tmp_path):
     (tmp_path / "script.py").write_text(NEWER_SYNTAX)
     (tmp_path / "config.py").write_text("lazy import not_installed")
+    h.python("script.py", cwd=tmp_path)
+
+
+COPIED_NAMES = """
+import torch, retroopt, helper, config
+
+def train(seed, wrap):
+    model = torch.nn.Linear(1, 1)
+    wrap(torch.optim.SGD(model.parameters()), model)
+    return helper.rate()
+
+if __name__ == "__main__":
+    config.LR = 0.5
+    arms = {"twin": retroopt.Arm()}
+    result = retroopt.compare(train, goal="min", seeds=2, arms=arms, n_jobs=2, directory=None)
+    assert [row.mean for row in result.rows] == [0.5, 0.5], result.runs
+"""
+HELPERS = {
+    "late": "def rate():\n    import late\n    return late.LR",
+    "lazy": "lazy from config import LR\ndef rate():\n    return LR",
+}
+
+
+@pytest.mark.parametrize("how", HELPERS if sys.version_info >= (3, 15) else ["late"])
+def test_a_name_that_is_imported_during_a_run_has_its_present_value(how, tmp_path):
+    files = {"config": "LR = 0.1", "late": "from config import LR", "helper": HELPERS[how]}
+    for name, source in (files | {"script": COPIED_NAMES}).items():
+        (tmp_path / f"{name}.py").write_text(source)
     h.python("script.py", cwd=tmp_path)
 
 

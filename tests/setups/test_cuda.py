@@ -118,6 +118,19 @@ def test_a_model_that_is_captured_alone(kind, options, mode, form):
     h.assert_same(model, h.train_reference(literal, batches))
 
 
+@h.each_kind
+def test_training_on_a_side_stream(kind):
+    model, batches = h.make_model(batch_norm=True), h.make_batches(9)
+    literal = h.reference(kind, model)
+    model.cuda().register_forward_pre_hook(lambda *_: torch.cuda._sleep(10**7))
+    moved = on_gpu(batches)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        h.train(h.wrap(kind, model), model, moved)
+    torch.cuda.synchronize()
+    h.assert_same(model, h.train_reference(literal, batches))
+
+
 def test_the_past_goes_around_a_graphed_module():
     graphed.past_goes_around_graphed_modules("cuda")
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -36,6 +37,7 @@ def test_lightning(kind, precision, tmp_path):
         net = h.make_model()
         module = example("lightning")["Classifier"](net, lambda o, m: h.wrap(kind, m, o))
         options = {"accumulate_grad_batches": 2, "devices": 1, "precision": precision}
+        options["plugins"] = [LightningEnvironment()]  # So that it does not look for MPI.
         trainer = lightning.Trainer(max_epochs=epochs, accelerator="cuda", **options, **QUIET)
         trainer.fit(module, loader(), ckpt_path=resume_from, weights_only=True)
         trainer.save_checkpoint(tmp_path / "last.ckpt")
@@ -45,7 +47,8 @@ def test_lightning(kind, precision, tmp_path):
 @h.each_kind
 def test_fabric(kind, tmp_path):
     for resuming in (False, True):
-        fabric, net = Fabric(accelerator="cuda", devices=1, precision="64-true"), h.make_model()
+        fabric = Fabric("cuda", devices=1, precision="64-true", plugins=[LightningEnvironment()])
+        net = h.make_model()
         model, optimizer = fabric.setup(net, h.wrap(kind, net))
         state = {"model": model, "optimizer": optimizer}
         if resuming:

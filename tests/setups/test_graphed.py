@@ -47,6 +47,8 @@ def past_goes_around_graphed_modules(device):
     assert not torch.allclose(live, then(x))
     torch.testing.assert_close(opt.past(lambda net: net(x)), then(x))
     assert model.forward is graphed
+    model.alias, hidden = model[-1].forward, x.new_ones(len(x), 8)
+    torch.testing.assert_close(opt.past(lambda net: net.alias(hidden)), then[-1](hidden))
     assert torch.equal(live, kept)
 
 

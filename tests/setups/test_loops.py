@@ -164,10 +164,13 @@ def test_dense_outputs_in_a_structure_with_ignored_positions(kind, layout):
     h.assert_same(model, literal.model)
 
 
-def test_capture_in_a_cuda_graph_is_refused(monkeypatch):
-    model = h.make_model()
-    opt = h.wrap("distill", model)
+@h.each_kind
+def test_capture_in_a_cuda_graph_is_refused(kind, monkeypatch):
+    """With a ``GradScaler``, the loss is captured and the step is not."""
+    model, [batch] = h.make_model(), h.make_batches(1)
+    opt = h.wrap(kind, model)
     for name in ("is_initialized", "is_current_stream_capturing"):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
-    with pytest.raises(RuntimeError, match="captured in a CUDA graph"):
-        opt.step()
+    for call in (opt.step, lambda: h.total_loss(opt, model, batch), lambda: opt.past(model)):
+        with pytest.raises(RuntimeError, match="captured in a CUDA graph"):
+            call()

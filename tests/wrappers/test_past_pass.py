@@ -353,8 +353,32 @@ def test_parameters_reached_by_another_way():
 
     model, opt, _ = aged(lambda: Custom(lambda self, x: x @ weight))
     weight = model.layer.weight
-    with pytest.raises(ValueError, match=r"'layer\.weight' through a reference of its own"):
+    with pytest.raises(ValueError, match=r"'layer\.weight' through a reference"):
         opt.past(lambda net: net(X))
+
+
+@pytest.mark.parametrize("width", [5, 20_000])  # Only a small tensor is copied for the pass.
+@pytest.mark.parametrize("view", [torch.t, lambda weight: weight.data.T, lambda w: w[:2].T])
+def test_a_stored_view_of_a_parameter_is_refused(width, view):
+    model = Custom(lambda self, x: self.layer(x).sum() + x @ self.tied)
+    model.layer = nn.Linear(5, width)
+    model.tied = view(model.layer.weight)
+    with pytest.raises(ValueError, match=r"'layer\.weight' through a reference or a view"):
+        h.wrap("retro", model).past(lambda net: net(X))
+
+
+def test_a_frozen_weight_may_share_its_memory_with_a_trained_one():
+    def build():
+        model, flat = (
+            Custom(lambda self, x: self.layer(x) + self.layer.bias.flip(0)),
+            torch.ones(30),
+        )
+        model.layer.weight.data, model.layer.bias.data = flat[:25].view(5, 5), flat[25:]
+        model.layer.bias.requires_grad_(False)
+        return model
+
+    _, opt, then = aged(build)
+    assert_past(opt, then, lambda net: net(X))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -162,6 +162,59 @@ def test_models_that_change_their_weights_for_eval_mode(make, eval_first):
     torch.testing.assert_close(model.train()(X), live)
 
 
+class CachesInEvalMode(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3, dtype=torch.float64)
+        self.cache, self.latest, self.results = None, None, []
+
+    def forward(self, x):
+        if self.training:
+            self.cache = None
+            return super().forward(x)
+        if self.cache is None:
+            self.cache = self.weight.detach().clone()
+        self.latest = F.linear(x, self.cache, self.bias)
+        self.results.append(self.latest)
+        return self.latest
+
+
+@pytest.mark.parametrize("eval_first", [False, True])
+def test_a_cache_is_built_anew_for_each_set_of_weights_and_records_are_kept(eval_first):
+    model = CachesInEvalMode()
+    h.train(opt := h.wrap("distill", model), model, BATCHES)
+    past, live = opt.past_state_dict(), model.train(not eval_first)(X)
+    with opt.past_weights():
+        inside = model.eval()(X)
+    assert model.latest is inside
+    assert len(model.results) == 1 + eval_first
+    torch.testing.assert_close(inside, F.linear(X, past["weight"], past["bias"]))
+    torch.testing.assert_close(model.eval()(X), live)
+
+
+class KeepsABackupInEvalMode(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3, dtype=torch.float64)
+        self.backup = None
+
+    def train(self, mode=True):
+        if mode and self.backup is not None:
+            self.weight.data.copy_(self.backup)
+            self.backup = None
+        elif not mode and self.backup is None:
+            self.backup = self.weight.detach().clone()
+            self.weight.data.round_()
+        return super().train(mode)
+
+
+def test_a_backup_of_the_weights_is_not_taken_for_a_cache():
+    model = KeepsABackupInEvalMode()
+    h.train(opt := h.wrap("distill", model), model, BATCHES)
+    live = model(X)
+    model.eval()
+    opt.past_state_dict()
+    torch.testing.assert_close(model.train()(X), live)
+
+
 @pytest.mark.parametrize("few_frozen", [0, 1000])
 @pytest.mark.parametrize("merged", ["inside", "before"])
 def test_merged_adapters(few_frozen, merged, monkeypatch):
