@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from importlib.abc import Loader, MetaPathFinder
+from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -20,34 +20,40 @@ def after_import(names: Collection[str], action: Callable[[], None]) -> Iterator
         sys.meta_path.remove(hook)
 
 
-class _Hook(MetaPathFinder, Loader):
+class _Hook(MetaPathFinder):
     def __init__(self, names: Collection[str], action: Callable[[], None]) -> None:
-        self._names, self._action = names, action
-        self._loaders: dict[str, Any] = {}
+        self.names, self.action = names, action
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name not in self._names:
+        if name not in self.names:
             return None
-        with self._standing_aside():
-            spec = importlib.util.find_spec(name)
+        with self.standing_aside():
+            spec: Any = importlib.util.find_spec(name)
         if spec and spec.loader:
-            self._loaders[name], spec.loader = spec.loader, self
-        return spec
-
-    def create_module(self, spec: ModuleSpec) -> Any:
-        return self._loaders[spec.name].create_module(spec)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        loader = module.__loader__ = module.__spec__.loader = self._loaders[module.__spec__.name]
-        with self._standing_aside():
-            loader.exec_module(module)
-            self._action()
+            spec.loader = _Loader(spec, self)
+        return spec  # type: ignore[no-any-return]
 
     @contextmanager
-    def _standing_aside(self) -> Iterator[None]:
-        names, self._names = self._names, ()
+    def standing_aside(self) -> Iterator[None]:
+        names, self.names = self.names, ()
         try:
             yield
         finally:
-            self._names = names
+            self.names = names
+
+
+class _Loader:
+    """Takes the real loader's place until the module runs."""
+
+    def __init__(self, spec: ModuleSpec, hook: _Hook) -> None:
+        self._spec, self._hook = spec, hook
+        self._real: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._real
+        with self._hook.standing_aside():
+            self._real.exec_module(module)
+            self._hook.action()

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial, reduce
 from operator import getitem
 from types import FunctionType, ModuleType
-from typing import Any, ForwardRef, NoReturn, TypeAliasType
+from typing import Any, ForwardRef, TypeAliasType
 
 import cloudpickle
 import numpy as np
@@ -102,10 +102,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is ForwardRef:  # As in a dataclass's field. It holds the scope around it.
             return ForwardRef, (value.__forward_arg__,)
         if type(value) is _LAZY_IMPORT:
-            try:
-                return getitem, ([value.resolve()], 0)
-            except ImportError as error:  # It may be for a branch that never runs.
-                return _Missing, (str(error),)
+            return getitem, ([value.resolve()], 0)
         if type(value) is TypeAliasType and value.__module__ == "__main__":
             if value in self.aliases:  # It names itself, and its value cannot be set later.
                 return getitem, ([Any], 0)
@@ -129,21 +126,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(type(value), ModuleType) and type(value) is not ModuleType:
             return next(((name,) for name, m in sys.modules.copy().items() if m is value), None)
         return self.homes.get(id(value))
-
-
-class _Missing:
-    """Stands for a lazy import that fails, and fails when it is used."""
-
-    def __init__(self, message: str) -> None:
-        self._message = message
-
-    def __call__(self, *_: object, **__: object) -> NoReturn:
-        raise ImportError(self._message)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self()
 
 
 class _Unpickler(pickle.Unpickler):

@@ -71,7 +71,10 @@ class _Watcher(TorchFunctionMode):
         self.squashed: Tensor | None = None  # The latest result of a softmax or sigmoid.
         layout, self._findings, self._depth = replay.layout, replay.findings, 0
         self._weights = {id(p) for module in layout.modules for p in module.parameters(False)}
-        self._present = _present_weights(replay)
+        trained = (item for item in layout.parameters.items() if item[1].requires_grad)
+        replaced = {name: p for name, p in trained if id(p) in replay.stand_ins}
+        self._replaced = {id(p): name for name, p in replaced.items()}
+        self._views = _stored_views(replay, replaced)
         self._exposed = {_address(tensor): tensor for tensor, _ in replay.exposed}
         self._exposed.pop(0, None)
 
@@ -99,8 +102,8 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **kwargs)
         self.operators += isinstance(result, Tensor)
         self.squashed = result if func in _SQUASH else self.squashed
-        for operand in operands if self._depth and isinstance(result, Tensor) else ():
-            if name := self._present.get(id(operand)) or self._present.get(_address(operand)):
+        for operand in map(id, operands) if isinstance(result, Tensor) else ():
+            if name := self._views.get(operand) or (self._depth and self._replaced.get(operand)):
                 raise ValueError(
                     f"The model reaches its parameter {name!r} through a reference or a view of "
                     "its own, so the past pass would use the present value. Read it from its "
@@ -109,17 +112,25 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-def _present_weights(replay: Replay) -> dict[int, str]:
-    """The name of each trained parameter, by its id and by the addresses that hold its values."""
-    layout, stand_ins = replay.layout, replay.stand_ins
-    trained = {n: p for n, p in layout.parameters.items() if p.requires_grad and id(p) in stand_ins}
-    shared = {0, *map(_address, layout.frozen.values())}  # cuDNN keeps an RNN's weights together.
-    names = {_address(p): name for name, p in trained.items() if _address(p) not in shared}
-    saved = set(map(id, layout.tensors().values()))
-    for live, copy in stand_ins.values():
-        if isinstance(live, Tensor) and id(live) not in saved and _address(live) in names:
-            names[_address(copy)] = names[_address(live)]
-    return names | {id(p): name for name, p in trained.items()}
+def _stored_views(replay: Replay, weights: dict[str, Tensor]) -> dict[int, str]:
+    """By id, the stand-ins of attributes that share memory with a weight, each with its name."""
+    saved = set(map(id, replay.layout.tensors().values()))
+    views: dict[int, str] = {}
+    for live, stand_in in replay.stand_ins.values():
+        if isinstance(live, Tensor) and saved.isdisjoint((id(live), id(stand_in))):
+            views |= {id(stand_in): name for name, p in weights.items() if _overlap(live, p)}
+    return views
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    def span(x: Tensor) -> tuple[int, int]:
+        length = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        return int(x.storage_offset()) * x.itemsize, int(x.storage_offset() + length) * x.itemsize
+
+    if not 0 != _address(first) == _address(second):
+        return False
+    starts, ends = zip(span(first), span(second), strict=True)
+    return max(starts) < min(ends)
 
 
 def _is_drawn_from(result: object, values: Tensor | None) -> bool:

@@ -1,17 +1,16 @@
 """What a model sets up from its weights in eval mode, and so must set up anew for other weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from retroopt import _torch_internals as internals
-from retroopt._replay import sharding
 from retroopt._replay.audit import RunAgain
-from retroopt._replay.crawl import has_values, reachable
+from retroopt._replay.crawl import reachable
 from retroopt._replay.journal import Journal
 from retroopt._replay.replay import Replay
 
@@ -21,7 +20,7 @@ Blanks = dict[Attribute, Any]
 Pass = Callable[[bool, nn.Module], object]
 """Runs the closure on a module, in training mode or not."""
 
-_ABSENT = object()
+_ABSENT = ...  # Unlike object(), its copy is itself.
 
 
 class EvalState:
@@ -29,12 +28,20 @@ class EvalState:
         self.blanks: Blanks = {}
         """What only a pass in eval mode sets."""
         self._caches: set[Attribute] = set()
+        """The part of it that later passes read again, until one in training mode clears it."""
         self._at_first: dict[nn.Module, dict[str, Any]] = {}
+        """Each module's attributes, with True for those that were never seen blank."""
 
     def follow(self, modules: list[nn.Module]) -> None:
-        self._at_first = {m: self._at_first.get(m) or _blanks_of(m) for m in modules}
+        self._at_first = {m: self._at_first.get(m) or dict.fromkeys(vars(m), True) for m in modules}
+        self.notice_blanks()
         self.blanks = {a: blank for a, blank in self.blanks.items() if a[0] in self._at_first}
         self._caches &= self.blanks.keys()
+
+    def notice_blanks(self) -> None:
+        """Not only at first, since a model may have been evaluated before it was wrapped."""
+        for module, at_first in self._at_first.items():
+            at_first |= {name: copy(v) for name, v in vars(module).items() if _is_blank(v)}
 
     def newly_set(self) -> Blanks:
         """The attributes that were blank or absent at first and are not now."""
@@ -53,15 +60,31 @@ class EvalState:
             run(train, net)
             return self.newly_set().keys() & candidates
 
+        def caches(net: nn.Module) -> set[Attribute]:
+            first = {attribute: _contents(attribute) for attribute in set_by(False, net)}
+            kept = {a for a in set_by(False, net) & first.keys() if first[a][0] == _contents(a)[0]}
+            return kept - set_by(True, net)
+
         in_eval = _probe(replay, partial(set_by, False), False, candidates)
         in_train = _probe(replay, partial(set_by, True), True, candidates) if in_eval else set()
         if found := {attribute: candidates[attribute] for attribute in in_eval - in_train}:
             self.blanks |= found
-            self._caches |= _probe(replay, partial(_caches_among, found, run), False, found)
+            cleared = _probe(replay, caches, False, found) & found.keys()
+            # If it changes frozen weights, then these may be what it needs to undo that.
+            if not any(p in replay.findings.written for p in replay.layout.frozen.values()):
+                self._caches |= cleared
 
-    def drop_caches(self) -> None:
-        """From the live model, whose next pass builds them from the weights that it then has."""
-        blank_out({attribute: self.blanks[attribute] for attribute in self._caches})
+    @contextmanager
+    def caches_set_aside(self) -> Iterator[None]:
+        """Inside, the live model builds new ones, from the weights that it has there."""
+        live = {(module, name): vars(module).get(name, _ABSENT) for module, name in self._caches}
+        for attribute in live:
+            _assign(attribute, copy(self.blanks[attribute]))
+        try:
+            yield
+        finally:
+            for attribute, value in live.items():
+                _assign(attribute, value)
 
     def refuse_changed_weights(self) -> None:
         for (module, name), blank in self.blanks.items():
@@ -72,17 +95,21 @@ class EvalState:
                 )
 
 
-def blank_out(blanks: Mapping[Attribute, Any], journal: Journal | None = None) -> None:
+def blank_out(blanks: Mapping[Attribute, Any], journal: Journal) -> None:
     for (module, name), blank in blanks.items():
-        own = vars(module)
-        if blank is _ABSENT:
-            own.pop(name, None)
-        elif type(blank) in (dict, list) and type(own.get(name)) is type(blank):
-            if journal:
-                journal.keep(own[name], whole=True)
-            own[name].clear()  # A hook may share it, so it must stay the same object.
+        if type(blank) in (dict, list) and type(own := vars(module).get(name)) is type(blank):
+            journal.keep(own, whole=True)  # A hook may share it, so it must stay the same.
+            vars(module)[name].clear()
         else:
-            own[name] = copy(blank)
+            _assign((module, name), copy(blank))
+
+
+def _assign(attribute: Attribute, value: object) -> None:
+    module, name = attribute
+    if value is _ABSENT:
+        vars(module).pop(name, None)
+    else:
+        vars(module)[name] = value
 
 
 def _probe(
@@ -98,27 +125,13 @@ def _probe(
             return set()
 
 
-def _caches_among(blanks: Blanks, run: Pass, net: nn.Module) -> set[Attribute]:
-    """A second pass leaves a cache as it is, but adds to a record of results, or renews it."""
-
-    def contents_after_a_pass() -> dict[Attribute, list[Any]]:
-        run(False, net)
-        return {(m, name): reachable([vars(m).get(name)], objects=1) for m, name in blanks}
-
-    def checksums() -> list[float]:
-        return [float(sharding.local(p).abs().sum(dtype=torch.float64)) for p in net.parameters()]
-
-    before, first, second = checksums(), contents_after_a_pass(), contents_after_a_pass()
-    if checksums() != before:  # Then they may hold what the model needs to undo that change.
-        return set()
-    kept = {a for a in blanks if list(map(id, first[a])) == list(map(id, second[a]))}
-    owners = {module for module, name in kept if any(map(has_values, first[module, name]))}
-    return {attribute for attribute in kept if attribute[0] in owners}
-
-
-def _blanks_of(module: nn.Module) -> dict[str, Any]:
-    """Its attributes, with True for those that are not blank."""
-    return {name: copy(v) if _is_blank(v) else True for name, v in vars(module).items()}
+def _contents(attribute: Attribute) -> tuple[list[object], list[object]]:
+    """Marks that change if anything in it does, and its parts, to keep their ids in use."""
+    value = vars(attribute[0])[attribute[1]]
+    parts = [value, *reachable([value], objects=1)]
+    sizes = [len(x) for x in parts if isinstance(x, list | dict)]
+    versions = [internals.version(x) for x in parts if isinstance(x, Tensor)]
+    return [*map(id, parts), *sizes, *versions], parts
 
 
 def _is_blank(value: object) -> bool:

@@ -68,7 +68,7 @@ class PastModel:
             self._findings.other_modules.update(map(weakref.ref, modules))
         replay = Replay(self._layout, tensors, self._findings, salt, captured)
         if is_new:
-            result = self._rehearse(replay, closure, train, wants_logits)
+            result = self._rehearse(replay, closure, train, wants_logits, blanks)
             self._operators[kind] = replay.operators
             # A rehearsal is not compiled, so it rounds differently. A resumed run must not notice.
             compiles = compile or any(map(internals.is_compiled, self._layout.modules))
@@ -97,7 +97,10 @@ class PastModel:
     ) -> Any:
         return audited(partial(self._in_mode, train, closure), net, replay, logits)
 
-    def _rehearse(self, replay: Replay, closure: ForwardClosure, train: bool, logits: bool) -> Any:
+    def _rehearse(
+        self, replay: Replay, closure: ForwardClosure, train: bool, logits: bool, blanks: Blanks
+    ) -> Any:
+        self.eval_state.notice_blanks()
         modules, streams = self._layout.modules, (*self._layout.streams, *_GLOBAL_STREAMS)
         was_set, weights = (
             self.eval_state.newly_set(),
@@ -125,7 +128,8 @@ class PastModel:
 
         while True:
             try:
-                result, now_set, renewed = replay.run(body, train, streams=streams)
+                prepare = partial(blank_out, blanks)
+                result, now_set, renewed = replay.run(body, train, prepare=prepare, streams=streams)
                 break
             except RunAgain:
                 continue

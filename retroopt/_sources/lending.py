@@ -1,7 +1,7 @@
 """Put past weights in the live model, in place, so that whatever wraps or compiles it sees them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -17,7 +17,9 @@ STEP_INSIDE = "step() inside past_weights() would be undone on the way out. Only
 
 
 @contextmanager
-def lent(layout: Layout, past: Mapping[str, Tensor]) -> Iterator[None]:
+def lent(
+    layout: Layout, past: Mapping[str, Tensor], without_caches: AbstractContextManager[None]
+) -> Iterator[None]:
     """On the way out, the model gets back its weights, buffers, precision and modes."""
     weights = {name: p for name, p in layout.parameters.items() if name in past}
     # The block gets new buffers, but a CUDA graph goes on reading these.
@@ -28,6 +30,7 @@ def lent(layout: Layout, past: Mapping[str, Tensor]) -> Iterator[None]:
         set_up = _set_up_as_now(layout)
         on_exit.callback(set_up)
         _take_down(layout)
+        on_exit.enter_context(without_caches)
         on_exit.callback(_copy, weights, {name: p.detach().clone() for name, p in weights.items()})
         on_exit.callback(_placed_as_now(layout))
         _copy(weights, past)

@@ -1,7 +1,7 @@
 """The past as a saved copy of the weights, or as their moving average."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal
 
@@ -98,16 +98,11 @@ class Snapshot(Source):
         self._copy()
         self._taken = True
 
-    @contextmanager
-    def lend(self) -> Iterator[None]:
-        self._past_model.eval_state.drop_caches()
-        self._past_model.eval_state.refuse_changed_weights()
+    def lend(self) -> AbstractContextManager[None]:
+        eval_state = self._past_model.eval_state
+        eval_state.refuse_changed_weights()
         layout = self._follow() if self._taken else self._copy()
-        try:
-            with lending.lent(layout, self._weights.tensors):
-                yield
-        finally:
-            self._past_model.eval_state.drop_caches()
+        return lending.lent(layout, self._weights.tensors, eval_state.caches_set_aside())
 
     def state_dict(self) -> dict[str, Any]:
         # torch.distributed.checkpoint loads into the state of a new wrapper, so that needs tensors

@@ -289,7 +289,6 @@ def test_annotations_may_name_what_only_a_type_checker_imports():
 
 NEWER_SYNTAX = """
 lazy import torch.nn.functional as F
-lazy import not_installed
 import torch, retroopt, config
 
 type Pair[T] = tuple[T, T]
@@ -303,8 +302,6 @@ class Rows(torch.utils.data.Dataset):
         return torch.ones(1)
 
 def train(seed: Tree, wrap) -> Pair[float]:
-    if seed < 0:
-        not_installed.log()
     model = torch.nn.Linear(1, 1)
     wrap(torch.optim.SGD(model.parameters()), model)
     return F.tanh(model(*torch.utils.data.DataLoader(config.ROWS, 2, num_workers=1))).sum()
@@ -340,13 +337,15 @@ if __name__ == "__main__":
 """
 HELPERS = {
     "late": "def rate():\n    import late\n    return late.LR",
+    "file": "import pkgutil\ndef rate():\n    return float(pkgutil.get_data('config', 'lr.txt'))",
     "lazy": "lazy from config import LR\ndef rate():\n    return LR",
 }
 
 
-@pytest.mark.parametrize("how", HELPERS if sys.version_info >= (3, 15) else ["late"])
+@pytest.mark.parametrize("how", HELPERS if sys.version_info >= (3, 15) else ["late", "file"])
 def test_a_name_that_is_imported_during_a_run_has_its_present_value(how, tmp_path):
     files = {"config": "LR = 0.1", "late": "from config import LR", "helper": HELPERS[how]}
+    (tmp_path / "lr.txt").write_text("0.5")
     for name, source in (files | {"script": COPIED_NAMES}).items():
         (tmp_path / f"{name}.py").write_text(source)
     h.python("script.py", cwd=tmp_path)

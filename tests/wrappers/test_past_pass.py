@@ -363,18 +363,16 @@ def test_a_stored_view_of_a_parameter_is_refused(width, view):
     model = Custom(lambda self, x: self.layer(x).sum() + x @ self.tied)
     model.layer = nn.Linear(5, width)
     model.tied = view(model.layer.weight)
-    with pytest.raises(ValueError, match=r"'layer\.weight' through a reference or a view"):
-        h.wrap("retro", model).past(lambda net: net(X))
+    for closure in (lambda net: net(X), lambda net: net.run(net, X)):
+        with pytest.raises(ValueError, match=r"'layer\.weight' through a reference or a view"):
+            h.wrap("retro", model).past(closure)
 
 
-def test_a_frozen_weight_may_share_its_memory_with_a_trained_one():
+def test_views_that_do_not_give_the_present_weights_are_allowed():
     def build():
-        model, flat = (
-            Custom(lambda self, x: self.layer(x) + self.layer.bias.flip(0)),
-            torch.ones(30),
-        )
-        model.layer.weight.data, model.layer.bias.data = flat[:25].view(5, 5), flat[25:]
-        model.layer.bias.requires_grad_(False)
+        model, flat = Custom(lambda self, x: x @ self.saved + self.beside), torch.ones(30)
+        model.layer.weight.data, model.beside = flat[:25].view(5, 5), flat[25:]
+        model.register_buffer("saved", model.layer.weight.detach().T)
         return model
 
     _, opt, then = aged(build)

@@ -163,55 +163,69 @@ def test_models_that_change_their_weights_for_eval_mode(make, eval_first):
 
 
 class CachesInEvalMode(nn.Linear):
+    """Of its attributes, only ``cache`` may be cleared."""
+
     def __init__(self):
         super().__init__(5, 3, dtype=torch.float64)
-        self.cache, self.latest, self.results = None, None, []
+        self.cache, self.prior, self.results = None, None, []
 
     def forward(self, x):
         if self.training:
-            self.cache = None
+            self.cache, self.results = None, []
             return super().forward(x)
-        if self.cache is None:
-            self.cache = self.weight.detach().clone()
-        self.latest = F.linear(x, self.cache, self.bias)
-        self.results.append(self.latest)
-        return self.latest
+        self.cache = self.weight.detach().clone() if self.cache is None else self.cache
+        self.prior = torch.zeros(3) if self.prior is None else self.prior
+        self.results.append(len(x))
+        return F.linear(x, self.cache, self.bias) + self.prior
 
 
-@pytest.mark.parametrize("eval_first", [False, True])
-def test_a_cache_is_built_anew_for_each_set_of_weights_and_records_are_kept(eval_first):
-    model = CachesInEvalMode()
-    h.train(opt := h.wrap("distill", model), model, BATCHES)
-    past, live = opt.past_state_dict(), model.train(not eval_first)(X)
+@pytest.mark.parametrize("evaluated", [False, True])
+def test_each_set_of_weights_has_its_own_cache(evaluated):
+    (model := CachesInEvalMode()).train(not evaluated)(X)
+    h.train(opt := h.wrap("distill", model.train()), model, BATCHES)
+    past, model.prior = opt.past_state_dict(), torch.ones(3)
+    model.train(not evaluated)(X)
     with opt.past_weights():
-        inside = model.eval()(X)
-    assert model.latest is inside
-    assert len(model.results) == 1 + eval_first
-    torch.testing.assert_close(inside, F.linear(X, past["weight"], past["bias"]))
-    torch.testing.assert_close(model.eval()(X), live)
+        torch.testing.assert_close(model.eval()(X), F.linear(X, past["weight"], past["bias"]) + 1)
+    assert len(model.results) == 1 + evaluated
+    torch.testing.assert_close(model.eval()(X), F.linear(X, model.weight, model.bias) + 1)
 
 
-class KeepsABackupInEvalMode(nn.Linear):
-    def __init__(self):
+class RemembersItsMerge(nn.Linear):
+    def __init__(self, in_forward):
         super().__init__(5, 3, dtype=torch.float64)
-        self.backup = None
+        self.weight.requires_grad_(False)
+        self.change = nn.Parameter(torch.zeros_like(self.weight))
+        self.added, self.in_forward = None, in_forward
+
+    def settle(self):
+        if self.training and self.added is not None:
+            self.weight.data -= self.added
+            self.added = None
+        elif not self.training and self.added is None:
+            self.added = self.change.detach().clone()
+            self.weight.data += self.added
 
     def train(self, mode=True):
-        if mode and self.backup is not None:
-            self.weight.data.copy_(self.backup)
-            self.backup = None
-        elif not mode and self.backup is None:
-            self.backup = self.weight.detach().clone()
-            self.weight.data.round_()
-        return super().train(mode)
+        super().train(mode)
+        if not self.in_forward:
+            self.settle()
+        return self
+
+    def forward(self, x):
+        self.settle()
+        return F.linear(x, self.weight + self.training * self.change, self.bias)
 
 
-def test_a_backup_of_the_weights_is_not_taken_for_a_cache():
-    model = KeepsABackupInEvalMode()
+@pytest.mark.parametrize("few_frozen", [0, 1000])
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_what_undoes_a_merge_is_not_lost_as_a_cache(in_forward, few_frozen, monkeypatch):
+    monkeypatch.setattr("retroopt._sources.weights.FEW_FROZEN", few_frozen)
+    model = RemembersItsMerge(in_forward)
     h.train(opt := h.wrap("distill", model), model, BATCHES)
-    live = model(X)
-    model.eval()
-    opt.past_state_dict()
+    live = model.eval()(X)
+    with opt.past_weights():
+        model(X)
     torch.testing.assert_close(model.train()(X), live)
 
 
