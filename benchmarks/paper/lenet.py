@@ -106,7 +106,7 @@ WORKLOADS = {
     "lenet-screen": _screen(),
     **{f"lenet-baselines-{reading}": _baselines(reading) for reading in READINGS},
     "lenet-relu": fashion_workload(READINGS["relu"], seeds=3, first_seed=0, pictures=True),
-    "fashion-mnist-lenet": _row(6, pictures=True),
+    "fashion-mnist-lenet": _row(6, pictures=True, beside=("paper, clamped",)),
     "lenet-momentum-0.7": _row(21, momentum=0.7),
     "lenet-momentum-0.9": _row(9, momentum=0.9),
     # Table 7's baseline is Table 6's at momentum 0.9.

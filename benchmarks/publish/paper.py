@@ -24,6 +24,7 @@ def tables() -> dict[str, str]:
         "readings": _readings(),
         "pilots": _pilots(),
         "data-checks": _data_checks(),
+        "clamped": _with_clamping(load("fashion-mnist-lenet")),
         "without-momentum": _against_neither(load("lenet-without-momentum")),
         "momentum": _by_momentum(load("digits-momentum")),
     }
@@ -90,6 +91,12 @@ def _data_checks() -> str:
 
     names = (name for name in WORKLOADS if name.endswith("-check"))
     return table(["workload", "test error, %", "by guessing"], map(cells, names))
+
+
+def _with_clamping(result: Comparison) -> str:
+    names = {"paper, mean": "the paper's", "paper, clamped": "clamped at zero"}
+    rows = ([name, gain_cell(result.row(arm))] for arm, name in names.items())
+    return table(["term", "gain on fashion-mnist-lenet"], rows)
 
 
 def _against_neither(result: Comparison) -> str:

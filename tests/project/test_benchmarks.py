@@ -44,11 +44,16 @@ def test_every_arm_that_can_be_named_finishes(tmp_path):
     assert result.planned == "paper, mean"
 
 
-@pytest.mark.parametrize("name", ["fashion-mnist-lenet", "fashion-mnist-acgan-narrow"])
-def test_pictures_are_named_after_their_arms(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "arms"),
+    [
+        ("fashion-mnist-lenet", {"plain", "paper-mean", "paper-clamped"}),
+        ("fashion-mnist-acgan-narrow", {"plain", "paper-sum"}),
+    ],
+)
+def test_pictures_are_named_after_their_arms(name, arms, tmp_path):
     paper.main([name, "--quick", "--pictures", "--out", str(tmp_path)])
-    plain, term = sorted((file.name for file in (tmp_path / name).iterdir()), reverse=True)
-    assert (plain, term) in {("plain.png", "paper-mean.png"), ("plain.png", "paper-sum.png")}
+    assert {file.name for file in (tmp_path / name).iterdir()} == {f"{arm}.png" for arm in arms}
 
 
 def test_workloads_make_an_identical_run_once(tmp_path, monkeypatch):
