@@ -8,6 +8,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.utils import parametrizations, parametrize
 
 from retroopt import _torch_internals as internals
+from tests.devices import pretend
 
 
 def test_never_compiled():
@@ -37,6 +38,15 @@ def test_operations_on_lists():
     internals.copy_all(tensors, [torch.ones(1)])
     internals.lerp_all(tensors, [torch.full((1,), 5.0)], 0.25)
     assert tensors[0] == 2
+
+
+@pytest.mark.parametrize(("stream", "copies"), [(0, 0), (1, 1)])
+def test_a_copy_waits_for_a_write_only_on_the_default_stream(stream, copies):
+    assert not torch.version.cuda or callable(torch._C._cuda_getCurrentRawStream)
+    with pretend.accelerator("cuda", stream) as counts:
+        tensor = torch.zeros(2, device=pretend.DEVICE)
+        internals.copy_on_write(tensor)
+    assert counts["copies"] == copies
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -102,10 +102,8 @@ class PastModel:
     ) -> Any:
         self.eval_state.notice_blanks()
         modules, streams = self._layout.modules, (*self._layout.streams, *_GLOBAL_STREAMS)
-        was_set, weights = (
-            self.eval_state.newly_set(),
-            set(map(id, self._layout.tensors().values())),
-        )
+        was_set = self.eval_state.newly_set()
+        weights = set(map(id, self._layout.tensors().values()))
 
         def body(net: nn.Module) -> tuple[Any, Blanks, set[int]]:
             positions, state = [stream.position() for stream in streams], _state_of(modules)

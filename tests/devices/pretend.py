@@ -20,7 +20,7 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 @contextmanager
-def accelerator(kind):
+def accelerator(kind, stream=0):
     """``"cuda"`` or ``"mps"``. Yields a count of operators, copies, uploads and host reads."""
     with ExitStack() as stack:
         for flag, value in (("is_meta", False), (f"is_{kind}", True)):
@@ -29,6 +29,8 @@ def accelerator(kind):
         for owner, name in ((torch, "tensor"), (torch, "as_tensor"), (Tensor, "new_tensor")):
             stack.enter_context(mock.patch.object(owner, name, _by_the_host(getattr(owner, name))))
         stack.enter_context(mock.patch("torch.optim.adam._device_dtype_check_for_fused"))
+        current_stream = mock.patch("torch._C._cuda_getCurrentRawStream", create=True)
+        stack.enter_context(current_stream).return_value = stream
         yield stack.enter_context(_Accelerator(kind)).counts
 
 
