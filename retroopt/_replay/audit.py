@@ -115,11 +115,15 @@ class _Watcher(TorchFunctionMode):
 def _stored_views(replay: Replay, weights: dict[str, Tensor]) -> dict[int, str]:
     """By id, the stand-ins of attributes that share memory with a weight, each with its name."""
     saved = set(map(id, replay.layout.tensors().values()))
-    views: dict[int, str] = {}
-    for live, stand_in in replay.stand_ins.values():
-        if isinstance(live, Tensor) and saved.isdisjoint((id(live), id(stand_in))):
-            views |= {id(stand_in): name for name, p in weights.items() if _overlap(live, p)}
-    return views
+    addresses = set(map(_address, weights.values())) - {0}
+    return {
+        id(stand_in): name
+        for live, stand_in in replay.stand_ins.values()
+        if isinstance(live, Tensor) and _address(live) in addresses
+        if saved.isdisjoint((id(live), id(stand_in)))
+        for name, weight in weights.items()
+        if _overlap(live, weight)
+    }
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
@@ -127,7 +131,7 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
         length = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
         return int(x.storage_offset()) * x.itemsize, int(x.storage_offset() + length) * x.itemsize
 
-    if not 0 != _address(first) == _address(second):
+    if _address(first) != _address(second):
         return False
     starts, ends = zip(span(first), span(second), strict=True)
     return max(starts) < min(ends)

@@ -9,7 +9,6 @@ from operator import attrgetter
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -57,12 +56,6 @@ def reachable(roots: Iterable[object], *, objects: int, depth: int = 7) -> list[
         if not level:
             break
     return list(found.values())
-
-
-def has_values(value: Any) -> bool:
-    """Whether it is a plain tensor of floating-point numbers."""
-    plain = type(value) is Tensor and value.layout is torch.strided and not value.is_meta
-    return plain and bool(value.is_floating_point())
 
 
 class _Parts(NamedTuple):

@@ -71,7 +71,7 @@ class EvalState:
             self.blanks |= found
             cleared = _probe(replay, caches, False, found) & found.keys()
             # If it changes frozen weights, then these may be what it needs to undo that.
-            if not any(p in replay.findings.written for p in replay.layout.frozen.values()):
+            if not replay.writes_frozen_weights():
                 self._caches |= cleared
 
     @contextmanager

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from retroopt import _torch_internals as internals
 from retroopt._replay import randomness
 from retroopt._replay.audit import RunAgain, audited
 from retroopt._replay.compiled import FEWEST_OPERATORS, compiled_call
-from retroopt._replay.crawl import has_values, reachable
+from retroopt._replay.crawl import reachable
 from retroopt._replay.eval_state import Blanks, EvalState, blank_out
 from retroopt._replay.layout import Layout
 from retroopt._replay.owners import input_device
@@ -75,7 +75,7 @@ class PastModel:
             if not (compiles or blanks or hooks_may_write or self._findings.generators):
                 return result
         replay.hooks_may_write = hooks_may_write
-        if blanks and any(p in self._findings.written for p in self._layout.frozen.values()):
+        if blanks and replay.writes_frozen_weights():
             self.eval_state.refuse_changed_weights()
         if compile and self._operators[kind] >= FEWEST_OPERATORS:
             self._compiled = self._compiled or compiled_call()
@@ -124,9 +124,9 @@ class PastModel:
             }
             return result, self.eval_state.newly_set(), renewed
 
+        prepare = partial(blank_out, blanks)
         while True:
             try:
-                prepare = partial(blank_out, blanks)
                 result, now_set, renewed = replay.run(body, train, prepare=prepare, streams=streams)
                 break
             except RunAgain:
@@ -168,11 +168,16 @@ def _state_of(modules: list[nn.Module]) -> dict[int, Tensor]:
         roots += [own[name] for name in own.keys() - internals.OWN_ATTRIBUTES]
         roots += [own[internals.BUFFERS].get(name) for name in own[internals.NON_PERSISTENT]]
     found = reachable((root for root in roots if not inspect.isroutine(root)), objects=1)
-    return {id(x): x for x in found if has_values(x)}
+    return {id(x): x for x in found if _has_values(x)}
+
+
+def _has_values(value: object) -> bool:
+    plain = type(value) is Tensor and value.layout is torch.strided and not value.is_meta
+    return plain and cast(Tensor, value).is_floating_point()
 
 
 def _holds_nan(result: object) -> bool:
-    return any(x.isnan().any() for x in reachable([result], objects=1) if has_values(x))
+    return any(x.isnan().any() for x in reachable([result], objects=1) if _has_values(x))
 
 
 def _code_of(function: Any) -> object:

@@ -107,6 +107,9 @@ class Replay:
                 )
         return result
 
+    def writes_frozen_weights(self) -> bool:
+        return any(weight in self.findings.written for weight in self.layout.frozen.values())
+
     def _cover(self, journal: Journal, train: bool) -> None:
         layout = self.layout
         journal.cover_model(layout)

@@ -353,7 +353,9 @@ def test_parameters_reached_by_another_way():
 
     model, opt, _ = aged(lambda: Custom(lambda self, x: x @ weight))
     weight = model.layer.weight
-    with pytest.raises(ValueError, match=r"'layer\.weight' through a reference"):
+    with pytest.raises(
+        ValueError, match=r"'layer\.weight' through a reference or a view of its own"
+    ):
         opt.past(lambda net: net(X))
 
 
