@@ -1,16 +1,19 @@
 """What a model sets up from its weights in eval mode, and so must set up anew for other weights."""
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from retroopt import _torch_internals as internals
+from retroopt._replay import randomness, sharding
 from retroopt._replay.audit import RunAgain
-from retroopt._replay.crawl import reachable
+from retroopt._replay.crawl import ATOMS, reachable
 from retroopt._replay.journal import Journal
 from retroopt._replay.replay import Replay
 
@@ -21,6 +24,8 @@ Pass = Callable[[bool, nn.Module], object]
 """Runs the closure on a module, in training mode or not."""
 
 _ABSENT = ...  # Unlike object(), its copy is itself.
+_CONTAINERS = (dict, list, OrderedDict, defaultdict)
+_RWKV_FLAG = "layers_are_rescaled"  # Known beforehand, since plain averaging runs no pass.
 
 
 class EvalState:
@@ -29,6 +34,8 @@ class EvalState:
         """What only a pass in eval mode sets."""
         self._caches: set[Attribute] = set()
         """The part of it that later passes read again, until one in training mode clears it."""
+        self.weight_flags: set[Attribute] = set()
+        """Where one of these is True, the model has changed its weights for eval mode."""
         self._at_first: dict[nn.Module, dict[str, Any]] = {}
         """Each module's attributes, with True for those that were never seen blank."""
 
@@ -37,6 +44,8 @@ class EvalState:
         self.notice_blanks()
         self.blanks = {a: blank for a, blank in self.blanks.items() if a[0] in self._at_first}
         self._caches &= self.blanks.keys()
+        self.weight_flags &= self.blanks.keys()
+        self.weight_flags |= {(m, _RWKV_FLAG) for m in modules if _RWKV_FLAG in vars(m)}
 
     def notice_blanks(self) -> None:
         """Not only at first, since a model may have been evaluated before it was wrapped."""
@@ -60,19 +69,30 @@ class EvalState:
             run(train, net)
             return self.newly_set().keys() & candidates
 
-        def caches(net: nn.Module) -> set[Attribute]:
+        def caches(net: nn.Module) -> Blanks:
+            """With the lengths and keys that go with them."""
             first = {attribute: _contents(attribute) for attribute in set_by(False, net)}
+            notes = _plain_values({module for module, _ in first})
             kept = {a for a in set_by(False, net) & first.keys() if first[a][0] == _contents(a)[0]}
-            return kept - set_by(True, net)
+            steady = notes.items() & _plain_values({module for module, _ in kept}).items()
+            cleared = {a: found[a] for a in (kept - set_by(True, net)) & found.keys()}
+            reset = _plain_values({module for module, _ in cleared})
+            return {a: reset[a] for a, note in steady if reset.get(a, note) != note} | cleared
+
+        def leave_weights_alone(net: nn.Module) -> set[Attribute]:
+            before = _checksums(net)
+            return set(found) if set_by(False, net) and _checksums(net) == before else set()
 
         in_eval = _probe(replay, partial(set_by, False), False, candidates)
-        in_train = _probe(replay, partial(set_by, True), True, candidates) if in_eval else set()
-        if found := {attribute: candidates[attribute] for attribute in in_eval - in_train}:
+        in_train = _probe(replay, partial(set_by, True), True, candidates) if in_eval else ()
+        if found := {a: candidates[a] for a in in_eval if a not in in_train}:
             self.blanks |= found
-            cleared = _probe(replay, caches, False, found) & found.keys()
+            cleared = dict(_probe(replay, caches, False, found))
             # If it changes frozen weights, then these may be what it needs to undo that.
             if not replay.writes_frozen_weights():
-                self._caches |= cleared
+                self.blanks |= cleared
+                self._caches |= cleared.keys()
+            self.weight_flags |= found.keys() - _probe(replay, leave_weights_alone, False, found)
 
     @contextmanager
     def caches_set_aside(self) -> Iterator[None]:
@@ -87,8 +107,8 @@ class EvalState:
                 _assign(attribute, value)
 
     def refuse_changed_weights(self) -> None:
-        for (module, name), blank in self.blanks.items():
-            if vars(module).get(name, blank) is True:
+        for module, name in self.weight_flags:
+            if vars(module).get(name) is True:
                 raise RuntimeError(
                     f"{type(module).__name__}.{name} shows that the model has changed its weights "
                     "for eval mode, so they cannot serve the past. Run it in training mode first."
@@ -97,7 +117,7 @@ class EvalState:
 
 def blank_out(blanks: Mapping[Attribute, Any], journal: Journal) -> None:
     for (module, name), blank in blanks.items():
-        if type(blank) in (dict, list) and type(own := vars(module).get(name)) is type(blank):
+        if type(blank) in _CONTAINERS and type(own := vars(module).get(name)) is type(blank):
             journal.keep(own, whole=True)  # A hook may share it, so it must stay the same.
             vars(module)[name].clear()
         else:
@@ -112,13 +132,12 @@ def _assign(attribute: Attribute, value: object) -> None:
         vars(module)[name] = value
 
 
-def _probe(
-    replay: Replay, body: Callable[[nn.Module], set[Attribute]], train: bool, blanks: Blanks
-) -> set[Attribute]:
-    """What ``body`` finds in a pass that starts with these attributes blank."""
+def _probe(replay: Replay, body: Callable[[nn.Module], Any], train: bool, blanks: Blanks) -> Any:
+    """The attributes that ``body`` finds in a pass that starts with these ones blank."""
+    prepare = partial(blank_out, blanks)
     while True:
         try:
-            return set(replay.run(body, train, prepare=partial(blank_out, blanks)))
+            return replay.run(body, train, prepare=prepare, streams=randomness.GLOBAL)
         except RunAgain:
             continue
         except Exception:  # It needs one of them, or cannot run in this mode.
@@ -134,5 +153,16 @@ def _contents(attribute: Attribute) -> tuple[list[object], list[object]]:
     return [*map(id, parts), *sizes, *versions], parts
 
 
+def _plain_values(modules: set[nn.Module]) -> dict[Attribute, object]:
+    every = {(m, name): vars(m)[name] for m in modules for name in vars(m)}
+    own = {a: value for a, value in every.items() if a[1] not in internals.OWN_ATTRIBUTES}
+    return {attribute: value for attribute, value in own.items() if type(value) in ATOMS}
+
+
+def _checksums(net: nn.Module) -> list[float]:
+    plain = (p for p in map(sharding.local, net.parameters()) if type(p) in (Tensor, nn.Parameter))
+    return [p.sum(dtype=torch.float32).item() for p in plain]
+
+
 def _is_blank(value: object) -> bool:
-    return value is None or value is False or (type(value) in (dict, list) and not value)
+    return value is None or value is False or (type(value) in _CONTAINERS and not value)

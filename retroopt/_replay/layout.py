@@ -1,5 +1,6 @@
 """Where a model keeps its tensors, worked out once and checked cheaply."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
@@ -134,7 +135,19 @@ class _Holder(nn.Module):
 
 def _overrides_train(kind: type[nn.Module]) -> bool:
     """Some models give that name to their training loop."""
-    return kind.train is not nn.Module.train and "mode" in signature(kind.train).parameters
+    if kind.train is nn.Module.train:
+        return False
+    methods = (vars(base)["train"] for base in kind.__mro__ if "train" in vars(base))
+    return "mode" in signature(kind.train).parameters or all(map(_passes_mode_on, methods))
+
+
+def _passes_mode_on(train: Any) -> bool:
+    if not inspect.isfunction(train):
+        return False
+    parameters = signature(train).parameters
+    first = list(parameters.values())[1:2]
+    takes_flag = any(p.kind is p.VAR_POSITIONAL or p.default is True for p in first)
+    return "mode" in parameters or (takes_flag and "super" in train.__code__.co_names)
 
 
 def _merges(kind: type[nn.Module]) -> bool:

@@ -28,6 +28,7 @@ _cpu = torch.default_generator
 TORCH_CPU = Stream(_cpu.get_state, _cpu.set_state, _cpu.manual_seed)
 PYTHON = Stream(random.getstate, random.setstate, random.seed)
 NUMPY = Stream(np.random.get_state, np.random.set_state, np.random.seed)
+GLOBAL = (PYTHON, NUMPY)
 
 
 def of_generator(value: Any) -> Stream | None:

@@ -21,8 +21,6 @@ from retroopt._replay.layout import Layout
 from retroopt._replay.owners import input_device
 from retroopt._replay.replay import Findings, ForwardClosure, Replay
 
-_GLOBAL_STREAMS = (randomness.PYTHON, randomness.NUMPY)
-
 
 class PastModel:
     """Runs closures on past weights: a rehearsal the first time, and then a plain replay."""
@@ -101,7 +99,7 @@ class PastModel:
         self, replay: Replay, closure: ForwardClosure, train: bool, logits: bool, blanks: Blanks
     ) -> Any:
         self.eval_state.notice_blanks()
-        modules, streams = self._layout.modules, (*self._layout.streams, *_GLOBAL_STREAMS)
+        modules, streams = self._layout.modules, (*self._layout.streams, *randomness.GLOBAL)
         was_set = self.eval_state.newly_set()
         weights = set(map(id, self._layout.tensors().values()))
 

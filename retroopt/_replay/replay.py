@@ -118,8 +118,12 @@ class Replay:
             journal.cover(reachable(journal.hooks, objects=2))
         # In a model that is training, layers that the user keeps in eval mode stay there.
         if not (train and layout.net.training):
+            # Their own train(False) comes later, and may act only if the mode changes.
+            later = {} if train else {module: module.training for module in layout.with_own_train}
             for module in layout.modules:
                 module.__dict__["training"] = train
+            for module, mode in later.items():
+                module.__dict__["training"] = mode
 
     def _stand_in(self, value: Any, *, copy_if_small: bool = True) -> Any:
         if id(value) not in self.stand_ins:

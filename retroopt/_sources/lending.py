@@ -1,53 +1,69 @@
 """Put past weights in the live model, in place, so that whatever wraps or compiles it sees them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from retroopt import _torch_internals as internals
 from retroopt._replay import sharding
+from retroopt._replay.eval_state import EvalState
 from retroopt._replay.layout import Layout
+from retroopt._sources.casts import Placement
 
 STEP_INSIDE = "step() inside past_weights() would be undone on the way out. Only evaluate there."
 
 
 @contextmanager
-def lent(
-    layout: Layout, past: Mapping[str, Tensor], without_caches: AbstractContextManager[None]
-) -> Iterator[None]:
+def lent(layout: Layout, past: Mapping[str, Tensor], eval_state: EvalState) -> Iterator[None]:
     """On the way out, the model gets back its weights, buffers, precision and modes."""
     weights = {name: p for name, p in layout.parameters.items() if name in past}
     # The block gets new buffers, but a CUDA graph goes on reading these.
     weights |= {n: b for n, b in layout.buffers().items() if n in past and _can_hold(b, past[n])}
+    frozen = layout.frozen if eval_state.weight_flags else {}
+    at_risk = {n: p for n, p in frozen.items() if n not in past and type(p) is nn.Parameter}
+    guarded = [*weights.values(), *at_risk.values()]
     with ExitStack() as on_exit:  # What it is given runs in reverse.
         # A graph made outside stays valid. One that crosses the edge is refused by autograd.
-        on_exit.enter_context(internals.preserved_versions(tuple(weights.values())))
-        set_up = _set_up_as_now(layout)
-        on_exit.callback(set_up)
-        _take_down(layout)
-        on_exit.enter_context(without_caches)
+        on_exit.enter_context(internals.preserved_versions(tuple(guarded)))
+        depth = internals.swap_parametrization_cache(0)
+        on_exit.callback(internals.swap_parametrization_cache, depth)
+        set_up = on_exit.enter_context(taken_down(layout))
+        on_exit.enter_context(eval_state.caches_set_aside())
         on_exit.callback(_copy, weights, {name: p.detach().clone() for name, p in weights.items()})
-        on_exit.callback(_placed_as_now(layout))
+        on_exit.callback(_values_as_now(at_risk))
+        placement = Placement(layout)
+        on_exit.callback(placement.restore)
         _copy(weights, past)
         _put_buffers(layout, past)
         set_up()
-        on_exit.callback(_flags_as_now(layout, list(weights.values())))
+        on_exit.callback(_flags_as_now(layout, guarded))
         on_exit.callback(_take_down, layout)
+        on_exit.callback(placement.undo_last_cast)
         with register_optimizer_step_pre_hook(partial(_refuse_step, layout)):
             yield
 
 
 def install(layout: Layout, past: Mapping[str, Tensor]) -> None:
+    with taken_down(layout):
+        _copy({name: p for name, p in layout.parameters.items() if name in past}, past)
+        _put_buffers(layout, past)
+
+
+@contextmanager
+def taken_down(layout: Layout) -> Iterator[Callable[[], None]]:
+    """Inside, the model holds its bare weights. It yields the function that sets it up again."""
     set_up = _set_up_as_now(layout)
-    _take_down(layout)
-    _copy({name: p for name, p in layout.parameters.items() if name in past}, past)
-    _put_buffers(layout, past)
-    set_up()
+    try:
+        _take_down(layout)
+        yield set_up
+    finally:
+        set_up()
 
 
 def _can_hold(live: Tensor, past: Tensor) -> bool:
@@ -67,11 +83,11 @@ def _take_down(layout: Layout) -> None:
 
 def _set_up_as_now(layout: Layout) -> Callable[[], None]:
     modes = {module: module.training for module in layout.modules}
-    merged = [adapter for adapter in layout.adapters if adapter.merged]
+    merges = [_merge_as_now(adapter) for adapter in layout.adapters if adapter.merged]
 
     def set_up() -> None:
-        for adapter in merged:
-            adapter.merge()
+        for merge in merges:
+            merge()
         for module in layout.with_own_train:
             module.train(modes[module])
         for module, mode in modes.items():
@@ -81,24 +97,19 @@ def _set_up_as_now(layout: Layout) -> Callable[[], None]:
     return set_up
 
 
-def _placed_as_now(layout: Layout) -> Callable[[], None]:
-    """It puts the live buffers back, and undoes a cast or a move, as for an export."""
-    own = () if layout.sharded else layout.parameters.values()
-    storages = [(x, x.data) for p in own for x in (p, p.grad) if x is not None]
-    tables = [(vars(module), vars(module)[internals.BUFFERS].copy()) for module in layout.modules]
+def _merge_as_now(adapter: Any) -> Callable[[], object]:
+    """Unless it is given names, PEFT merges the active adapters."""
+    names = list(getattr(adapter, "merged_adapters", ()))
+    return partial(adapter.merge, adapter_names=names) if names else partial(adapter.merge)
 
-    def put_back() -> None:
-        for tensor, data in storages:
-            if _was_cast(data, tensor):
-                tensor.data = data
-        for attributes, buffers in tables:
-            for name, buffer in buffers.items():
-                now = attributes[internals.BUFFERS].get(name)
-                # One that is not saved is a cache, and may have grown along with an attribute.
-                if name not in attributes[internals.NON_PERSISTENT] or _was_cast(buffer, now):
-                    attributes[internals.BUFFERS][name] = buffer
 
-    return put_back
+def _values_as_now(weights: Mapping[str, Tensor]) -> Callable[[], None]:
+    """Only those that are written take up more memory."""
+    versions = {name: internals.version(p) for name, p in weights.items()}
+    values = {name: internals.copy_on_write(p.detach()) for name, p in weights.items()}
+    return lambda: _copy(
+        {name: p for name, p in weights.items() if internals.version(p) != versions[name]}, values
+    )
 
 
 def _flags_as_now(layout: Layout, weights: list[Tensor]) -> Callable[[], None]:
@@ -111,11 +122,6 @@ def _flags_as_now(layout: Layout, weights: list[Tensor]) -> Callable[[], None]:
             own[name] = value
 
     return put_back
-
-
-def _was_cast(before: Tensor | None, now: Tensor | None) -> bool:
-    both = before is not None and now is not None
-    return both and (before.dtype, before.device) != (now.dtype, now.device)  # type: ignore[union-attr]
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
+from math import isfinite
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class SavedWeights:
         self.just_loaded = False
         """What a checkpoint lacks is copied at the next use, since the model may be loaded last."""
         self._checksums: dict[str, float] = {}
+        self._infinite: list[str] | None = None
+        """The parameters that hold an infinity, as a mask does. None until the first average."""
 
     def follow(self) -> Layout:
         """Bring the tensors into line with a model that may have changed."""
@@ -46,7 +49,7 @@ class SavedWeights:
 
     def fit(self, past: Mapping[str, Tensor]) -> None:
         """Start from these tensors. What they lack has no past but the present."""
-        layout, few = self.layout, self._few_frozen()
+        layout, few, self._infinite = self.layout, self._few_frozen(), None
         frozen = layout.frozen | self._packed_buffers()
         with torch.inference_mode(False), torch.no_grad():
             self.tensors = {
@@ -58,17 +61,18 @@ class SavedWeights:
     @torch.no_grad()
     def refresh(self, decay: float, held: dict[str, Tensor]) -> None:
         """Move toward the live tensors, or toward ``held`` where it has their earlier values."""
-        self._move(self.layout.parameters | held, decay)
+        live = self.layout.parameters | held
+        masks = self._with_infinities() if decay else []
+        self._move(live, decay)
+        for name in masks:  # Between two infinities, the blend is NaN.
+            past, now = sharding.local(self.tensors[name]), sharding.local(live[name])
+            past.copy_(past.where(past.isfinite(), now))
         self._move(self.layout.buffers(), 0.0)
 
     def notice_moves(self) -> None:
         frozen = self._plain_frozen() | self._packed_buffers()
-        watched = {n: x for n, x in frozen.items() if n not in self.tensors and not x.is_meta}
-        if not watched:
-            return
-        each = [x.sum(dtype=torch.float32) for x in watched.values()]
-        read = torch.stack([total.to(each[0].device) for total in each]).tolist()  # One wait.
-        sums = dict(zip(watched, read, strict=True))
+        watched = {n: x for n, x in frozen.items() if n not in self.tensors}
+        sums = _sums(watched)
         if moved := [n for n, now in sums.items() if now != self._checksums.get(n, now)]:
             self.fit(self.tensors | {name: watched[name].detach().clone() for name in moved})
         self._checksums = sums
@@ -122,6 +126,13 @@ class SavedWeights:
                 internals.lerp_all(pasts, nows, 1 - decay)
             else:
                 internals.copy_all(pasts, nows)
+
+    def _with_infinities(self) -> list[str]:
+        if self._infinite is None:
+            pasts = {n: x for n, x in self.tensors.items() if n in self.layout.parameters}
+            real = {n: sharding.local(x) for n, x in pasts.items() if x.is_floating_point()}
+            self._infinite = [name for name, total in _sums(real).items() if not isfinite(total)]
+        return self._infinite
 
     def _plain_frozen(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.layout.frozen.items() if type(p) is nn.Parameter}
@@ -181,6 +192,14 @@ class SavedWeights:
                     twin.right_inverse(self.tensors[name].to(old.tensors()[name], copy=True))
                     found |= twin.state_dict(prefix=f"{path}.")
         return found
+
+
+def _sums(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    """Read with one wait for the device."""
+    each = {name: x.sum(dtype=torch.float32) for name, x in tensors.items() if not x.is_meta}
+    totals = list(each.values())
+    read = torch.stack([x.to(totals[0].device) for x in totals]).tolist() if totals else []
+    return dict(zip(each, read, strict=True))
 
 
 def _fitted(past: Tensor | None, live: Tensor, dtype: torch.dtype) -> Tensor:

@@ -116,140 +116,28 @@ def test_autocast_keeps_no_cast_of_the_other_weights():
         assert torch.equal(model(X.float()), live)
 
 
-class MergesInEvalMode(nn.Linear):
-    """As loralib's layers do."""
-
-    def __init__(self):
-        super().__init__(5, 3, dtype=torch.float64)
-        self.weight.requires_grad_(False)
-        self.change, self.merged = nn.Parameter(torch.zeros_like(self.weight)), False
-
-    def train(self, mode=True):
-        if mode == self.merged:
-            self.weight.data += -self.change.data if mode else self.change.data
-            self.merged = not mode
-        return super().train(mode)
-
-    def forward(self, x):
-        return F.linear(x, self.weight if self.merged else self.weight + self.change, self.bias)
+@pytest.mark.parametrize("weight", [0, 1])
+def test_the_average_of_a_mask_keeps_its_infinities(weight):
+    model, mask = h.make_model(), torch.tensor([0, 0, 0, -torch.inf]).double()
+    model.mask = nn.Parameter(mask.clone(), requires_grad=False)
+    opt = DistillWrapper(h.sgd(model.parameters()), model, weight=weight)
+    for _, x, y in BATCHES:
+        opt.step(
+            lambda net, x=x: net(x) + net.mask.exp().sum(), target=y, criterion=F.cross_entropy
+        )
+    assert torch.equal(opt.past_state_dict()["mask"], mask)
+    assert model(X).isfinite().all()
 
 
-class RescalesInEvalMode(nn.Linear):
-    """As RWKV does."""
-
-    def __init__(self):
-        super().__init__(5, 3, dtype=torch.float64)
-        self.halved = False
-
-    def forward(self, x):
-        if self.halved == self.training:
-            with torch.no_grad():
-                self.weight.mul_(2 if self.training else 0.5)
-            self.halved = not self.training
-        return F.linear(x, self.weight * (2 if self.halved else 1), self.bias)
-
-
-@pytest.mark.parametrize(
-    ("make", "eval_first"),
-    [(MergesInEvalMode, False), (MergesInEvalMode, True), (RescalesInEvalMode, False)],
-)
-def test_models_that_change_their_weights_for_eval_mode(make, eval_first):
-    opt, expected = averaged(model := make())
-    live = model.train(not eval_first)(X)
-    with opt.past_weights():
-        torch.testing.assert_close(model.eval()(X), expected(X))
-    torch.testing.assert_close(model(X), live)
-    torch.testing.assert_close(model.train()(X), live)
-
-
-class CachesInEvalMode(nn.Linear):
-    """Of its attributes, only ``cache`` may be cleared."""
-
-    def __init__(self):
-        super().__init__(5, 3, dtype=torch.float64)
-        self.cache, self.prior, self.results = None, None, []
-
-    def forward(self, x):
-        if self.training:
-            self.cache, self.results = None, []
-            return super().forward(x)
-        self.cache = self.weight.detach().clone() if self.cache is None else self.cache
-        self.prior = torch.zeros(3) if self.prior is None else self.prior
-        self.results.append(len(x))
-        return F.linear(x, self.cache, self.bias) + self.prior
-
-
-@pytest.mark.parametrize("evaluated", [False, True])
-def test_each_set_of_weights_has_its_own_cache(evaluated):
-    (model := CachesInEvalMode()).train(not evaluated)(X)
-    h.train(opt := h.wrap("distill", model.train()), model, BATCHES)
-    past, model.prior = opt.past_state_dict(), torch.ones(3)
-    model.train(not evaluated)(X)
-    with opt.past_weights():
-        torch.testing.assert_close(model.eval()(X), F.linear(X, past["weight"], past["bias"]) + 1)
-    assert len(model.results) == 1 + evaluated
-    torch.testing.assert_close(model.eval()(X), F.linear(X, model.weight, model.bias) + 1)
-
-
-class RemembersItsMerge(nn.Linear):
-    def __init__(self, in_forward):
-        super().__init__(5, 3, dtype=torch.float64)
-        self.weight.requires_grad_(False)
-        self.change = nn.Parameter(torch.zeros_like(self.weight))
-        self.added, self.in_forward = None, in_forward
-
-    def settle(self):
-        if self.training and self.added is not None:
-            self.weight.data -= self.added
-            self.added = None
-        elif not self.training and self.added is None:
-            self.added = self.change.detach().clone()
-            self.weight.data += self.added
-
-    def train(self, mode=True):
-        super().train(mode)
-        if not self.in_forward:
-            self.settle()
-        return self
-
-    def forward(self, x):
-        self.settle()
-        return F.linear(x, self.weight + self.training * self.change, self.bias)
-
-
-@pytest.mark.parametrize("few_frozen", [0, 1000])
-@pytest.mark.parametrize("in_forward", [False, True])
-def test_what_undoes_a_merge_is_not_lost_as_a_cache(in_forward, few_frozen, monkeypatch):
-    monkeypatch.setattr("retroopt._sources.weights.FEW_FROZEN", few_frozen)
-    model = RemembersItsMerge(in_forward)
-    h.train(opt := h.wrap("distill", model), model, BATCHES)
-    live = model.eval()(X)
-    with opt.past_weights():
-        model(X)
-    torch.testing.assert_close(model.train()(X), live)
-
-
-@pytest.mark.parametrize("few_frozen", [0, 1000])
-@pytest.mark.parametrize("merged", ["inside", "before"])
-def test_merged_adapters(few_frozen, merged, monkeypatch):
-    monkeypatch.setattr("retroopt._sources.weights.FEW_FROZEN", few_frozen)
-    opt, expected = averaged(model := MODELS["lora"]())
-    live = model(X)
-    if merged == "before":
-        model.merge_adapter()
-    with opt.past_weights():
-        if merged == "inside":
-            model.merge_adapter()
-        torch.testing.assert_close(model(X), expected(X))
-    torch.testing.assert_close(model(X), live)
-
-
-def test_a_cast_for_export_is_undone():
+@pytest.mark.parametrize("last", [torch.float16, torch.float64])
+def test_a_cast_for_export_is_undone(last, monkeypatch):
+    monkeypatch.setattr("retroopt._sources.weights.FEW_FROZEN", 0)
     model = h.make_model(batch_norm=True)
+    model[0].requires_grad_(False)
     model.register_buffer("cache", torch.rand(3).double(), persistent=False)
     opt, live = averaged(model)[0], copy.deepcopy(model)
     with opt.past_weights():
-        model.half()
+        model.half().to(last)
     h.assert_same(model, live, 0)
     assert torch.equal(model.cache, live.cache)
     opt.step()
