@@ -206,10 +206,12 @@ def test_forms_of_cache(make, weight, live_first):
     model = make()
     h.train(opt := DistillWrapper(h.sgd(model.parameters()), model, weight=weight), model, BATCHES)
     past = opt.past_state_dict()
-    model.train(not live_first)(X)
+    model.eval()
+    if live_first:
+        model(X)
     with opt.past_weights():
-        torch.testing.assert_close(model.eval()(X), F.linear(X, *past.values()))
-    torch.testing.assert_close(model.eval()(X), F.linear(X, model.weight, model.bias))
+        torch.testing.assert_close(model(X), F.linear(X, *past.values()))
+    torch.testing.assert_close(model(X), F.linear(X, model.weight, model.bias))
     torch.testing.assert_close(opt.past(lambda net: net(X)), F.linear(X, *past.values()))
 
 
