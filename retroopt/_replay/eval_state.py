@@ -25,7 +25,7 @@ Pass = Callable[[bool, nn.Module], object]
 
 _ABSENT = ...  # Unlike object(), its copy is itself.
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
-_RWKV_FLAG = "layers_are_rescaled"  # Known beforehand, since plain averaging runs no pass.
+_RWKV_FLAG = "layers_are_rescaled"
 
 
 class EvalState:
@@ -45,7 +45,7 @@ class EvalState:
         self.blanks = {a: blank for a, blank in self.blanks.items() if a[0] in self._at_first}
         self._caches &= self.blanks.keys()
         self.weight_flags &= self.blanks.keys()
-        self.weight_flags |= {(m, _RWKV_FLAG) for m in modules if _RWKV_FLAG in vars(m)}
+        self.weight_flags |= {(m, _RWKV_FLAG) for m in modules if _is_rescaling_rwkv(m)}
 
     def notice_blanks(self) -> None:
         """Not only at first, since a model may have been evaluated before it was wrapped."""
@@ -71,13 +71,13 @@ class EvalState:
 
         def caches(net: nn.Module) -> Blanks:
             """With the lengths and keys that go with them."""
+            set_by(True, net)
+            trained = _plain_values(owners := {module for module, _ in found})
             first = {attribute: _contents(attribute) for attribute in set_by(False, net)}
-            notes = _plain_values({module for module, _ in first})
             kept = {a for a in set_by(False, net) & first.keys() if first[a][0] == _contents(a)[0]}
-            steady = notes.items() & _plain_values({module for module, _ in kept}).items()
+            moved = trained - _plain_values(owners)
             cleared = {a: found[a] for a in (kept - set_by(True, net)) & found.keys()}
-            reset = _plain_values({module for module, _ in cleared})
-            return {a: reset[a] for a, note in steady if reset.get(a, note) != note} | cleared
+            return dict(moved & _plain_values({module for module, _ in cleared})) | cleared
 
         def leave_weights_alone(net: nn.Module) -> set[Attribute]:
             before = _checksums(net)
@@ -103,8 +103,14 @@ class EvalState:
         try:
             yield
         finally:
+            # A flag or a key may vouch for a tensor elsewhere, which the block has rebuilt.
+            doubtful = {
+                a[0] for a, value in live.items() if value is not None and type(value) in ATOMS
+            }
             for attribute, value in live.items():
-                _assign(attribute, value)
+                _assign(
+                    attribute, copy(self.blanks[attribute]) if attribute[0] in doubtful else value
+                )
 
     def refuse_changed_weights(self) -> None:
         for module, name in self.weight_flags:
@@ -153,10 +159,16 @@ def _contents(attribute: Attribute) -> tuple[list[object], list[object]]:
     return [*map(id, parts), *sizes, *versions], parts
 
 
-def _plain_values(modules: set[nn.Module]) -> dict[Attribute, object]:
-    every = {(m, name): vars(m)[name] for m in modules for name in vars(m)}
-    own = {a: value for a, value in every.items() if a[1] not in internals.OWN_ATTRIBUTES}
-    return {attribute: value for attribute, value in own.items() if type(value) in ATOMS}
+def _plain_values(modules: set[nn.Module]) -> set[tuple[Attribute, object]]:
+    names = ((m, name) for m in modules for name in vars(m).keys() - internals.OWN_ATTRIBUTES)
+    return {((m, name), vars(m)[name]) for m, name in names if type(vars(m)[name]) in ATOMS}
+
+
+def _is_rescaling_rwkv(module: nn.Module) -> bool:
+    """Known beforehand, since plain averaging runs no pass that could find it."""
+    return (
+        _RWKV_FLAG in vars(module) and getattr(vars(module).get("config"), "rescale_every", 1) > 0
+    )
 
 
 def _checksums(net: nn.Module) -> list[float]:

@@ -18,6 +18,7 @@ from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS
 _traits = attrgetter("dtype", "device", "shape", "requires_grad")
 _PLAIN = (Tensor, nn.Parameter)
 PARALLEL = (nn.DataParallel, DistributedDataParallel)
+_MODES = ("training", "is_training", "train", "flag")
 _FABRIC_CHILD = "_forward_module"
 
 
@@ -86,6 +87,11 @@ class Layout:
         slots = {f"{n}.{key}": tensors[name] for n, _, key, name in self._slots if name in tensors}
         return torch.func.functional_call(self._holder, slots, closure, tie_weights=False)
 
+    def holds_a_merge(self) -> bool:
+        """Whether adapters, as PEFT's or loralib's, are merged into the frozen weights for now."""
+        modules = (*self.adapters, *self.with_own_train)
+        return any(getattr(module, "merged", False) is True for module in modules)
+
     def is_current(self) -> bool:
         """False once the model was moved, cast, resized, unfrozen, renamed or given other parts."""
         sharding.reshard(self.sharded)
@@ -145,9 +151,10 @@ def _passes_mode_on(train: Any) -> bool:
     if not inspect.isfunction(train):
         return False
     parameters = signature(train).parameters
-    first = list(parameters.values())[1:2]
-    takes_flag = any(p.kind is p.VAR_POSITIONAL or p.default is True for p in first)
-    return "mode" in parameters or (takes_flag and "super" in train.__code__.co_names)
+    after_self = list(parameters.values())[1:2]
+    if any(p.kind is p.VAR_POSITIONAL for p in after_self):
+        return "train" in inspect.unwrap(train).__code__.co_names
+    return "mode" in parameters or any(p.name in _MODES and p.default is True for p in after_self)
 
 
 def _merges(kind: type[nn.Module]) -> bool:

@@ -30,6 +30,7 @@ class PastModel:
         self._operators: dict[object, int] = {}
         """For each kind of pass that has been rehearsed, how many it ran."""
         self.eval_state = EvalState()
+        self._eval_forwards: dict[nn.Module, Callable[..., Any]] = {}
         self._compiled: Callable[[ForwardClosure, nn.Module], Any] | None = None
         self._moving_forward: Callable[..., Any] | None = None
         """For a model whose inputs DDP or DataParallel moves, since the pass goes around those."""
@@ -42,6 +43,7 @@ class PastModel:
             return
         self._layout = layout
         self._operators.clear()
+        self._eval_forwards.clear()
         self._moving_forward = None
         self.eval_state.follow(layout.modules)
 
@@ -59,7 +61,8 @@ class PastModel:
     ) -> Any:
         """``is_present`` says that ``tensors`` are a copy of the live ones."""
         captured = reachable([closure], objects=2, depth=4)
-        kind = (train, wants_logits, *map(_code_of, filter(callable, captured)))
+        modes = tuple(module.training for module in self._layout.with_own_train)
+        kind = (train, wants_logits, modes, *map(_code_of, filter(callable, captured)))
         blanks = {} if is_present or train else self.eval_state.blanks
         if is_new := kind not in self._operators:
             modules = (x for x in reachable([closure], objects=4) if isinstance(x, nn.Module))
@@ -84,11 +87,24 @@ class PastModel:
         return replay.run(body, train, prepare=partial(blank_out, blanks) if blanks else None)
 
     def _in_mode(self, train: bool, closure: ForwardClosure, net: nn.Module) -> Any:
-        for module in () if train else self._layout.with_own_train:
-            module.train(False)
+        if not train and self._layout.with_own_train:
+            self._enter_eval_mode()
         if self._moving_forward:
             vars(net)["forward"] = self._moving_forward
         return closure(net)
+
+    def _enter_eval_mode(self) -> None:
+        """A traced module may swap its graph. That is slow, and rewrites its own class."""
+        modules = self._layout.with_own_train
+        traced = {m: type(m).forward for m in modules if isinstance(m, torch.fx.GraphModule)}
+        for module, forward in self._eval_forwards.items():
+            vars(module).update(training=False, forward=forward)
+        for module in modules:
+            module.train(False)
+        for module, live in traced.items():
+            if type(module).forward is not live:
+                vars(module)["forward"] = self._eval_forwards[module] = module.forward
+                type(module).forward = live
 
     def _audited(
         self, replay: Replay, closure: Any, train: bool, net: nn.Module, logits: bool = False

@@ -25,7 +25,7 @@ class Placement:
     def restore(self) -> None:
         """The model gets its buffers back too."""
         for tensor, data in self._storages:
-            if _differ_in_kind(data, tensor):
+            if _has_moved(data, tensor) and _was_cast(data, tensor):
                 tensor.data = data
         for attributes, buffers in self._tables:
             for name, buffer in buffers.items():

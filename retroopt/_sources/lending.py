@@ -33,7 +33,7 @@ def lent(layout: Layout, past: Mapping[str, Tensor], eval_state: EvalState) -> I
         on_exit.enter_context(internals.preserved_versions(tuple(guarded)))
         depth = internals.swap_parametrization_cache(0)
         on_exit.callback(internals.swap_parametrization_cache, depth)
-        set_up = on_exit.enter_context(taken_down(layout))
+        set_up = on_exit.enter_context(_taken_down(layout))
         on_exit.enter_context(eval_state.caches_set_aside())
         on_exit.callback(_copy, weights, {name: p.detach().clone() for name, p in weights.items()})
         on_exit.callback(_values_as_now(at_risk))
@@ -50,13 +50,13 @@ def lent(layout: Layout, past: Mapping[str, Tensor], eval_state: EvalState) -> I
 
 
 def install(layout: Layout, past: Mapping[str, Tensor]) -> None:
-    with taken_down(layout):
+    with _taken_down(layout):
         _copy({name: p for name, p in layout.parameters.items() if name in past}, past)
         _put_buffers(layout, past)
 
 
 @contextmanager
-def taken_down(layout: Layout) -> Iterator[Callable[[], None]]:
+def _taken_down(layout: Layout) -> Iterator[Callable[[], None]]:
     """Inside, the model holds its bare weights. It yields the function that sets it up again."""
     set_up = _set_up_as_now(layout)
     try:

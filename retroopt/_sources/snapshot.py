@@ -1,7 +1,7 @@
 """The past as a saved copy of the weights, or as their moving average."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal
 
@@ -99,12 +99,11 @@ class Snapshot(Source):
         self._taken = True
 
     def lend(self) -> AbstractContextManager[None]:
-        weights, eval_state = self._weights, self._past_model.eval_state
-        copies = weights.just_loaded or not self._taken  # A copy must not hold a merged adapter.
-        with lending.taken_down(weights.layout) if copies else nullcontext():
-            layout = self._follow() if self._taken else self._copy()
+        eval_state = self._past_model.eval_state
+        self._past_model.follow(self._weights.layout)  # A copy of the wrapper has not yet.
         eval_state.refuse_changed_weights()
-        return lending.lent(layout, weights.tensors, eval_state)
+        layout = self._follow() if self._taken else self._copy()
+        return lending.lent(layout, self._weights.tensors, eval_state)
 
     def state_dict(self) -> dict[str, Any]:
         # torch.distributed.checkpoint loads into the state of a new wrapper, so that needs tensors

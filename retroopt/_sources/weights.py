@@ -32,7 +32,7 @@ class SavedWeights:
         """What a checkpoint lacks is copied at the next use, since the model may be loaded last."""
         self._checksums: dict[str, float] = {}
         self._infinite: list[str] | None = None
-        """The parameters that hold an infinity, as a mask does. None until the first average."""
+        """The parameters that hold an infinity, as a mask does. None until it is looked up."""
 
     def follow(self) -> Layout:
         """Bring the tensors into line with a model that may have changed."""
@@ -49,7 +49,8 @@ class SavedWeights:
 
     def fit(self, past: Mapping[str, Tensor]) -> None:
         """Start from these tensors. What they lack has no past but the present."""
-        layout, few, self._infinite = self.layout, self._few_frozen(), None
+        layout, self._infinite = self.layout, None
+        few = {} if layout.holds_a_merge() else self._few_frozen()
         frozen = layout.frozen | self._packed_buffers()
         with torch.inference_mode(False), torch.no_grad():
             self.tensors = {
@@ -62,6 +63,7 @@ class SavedWeights:
     def refresh(self, decay: float, held: dict[str, Tensor]) -> None:
         """Move toward the live tensors, or toward ``held`` where it has their earlier values."""
         live = self.layout.parameters | held
+        self._infinite = self._infinite if decay else None
         masks = self._with_infinities() if decay else []
         self._move(live, decay)
         for name in masks:  # Between two infinities, the blend is NaN.

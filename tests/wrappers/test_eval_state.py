@@ -177,6 +177,21 @@ class WithFlag(Cached):
         return self.cache
 
 
+class OnlyFlagIsCleared(WithFlag):
+    def clear(self):
+        self.valid = False
+
+
+class WithSchedule(Cached):
+    """Its training forward also changes a value that is no part of the cache."""
+
+    steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x)
+
+
 class Ordered(Cached):
     def clear(self):
         self.cache = OrderedDict()
@@ -200,7 +215,8 @@ class NamesItsMode(Cached):
 @pytest.mark.parametrize("live_first", [False, True])
 @pytest.mark.parametrize(
     ("make", "weight"),
-    [(WithLength, 1), (WithFlag, 1), (Ordered, 1), (TakesArgs, 0), (NamesItsMode, 0)],
+    [(kind, 1) for kind in (WithLength, WithFlag, OnlyFlagIsCleared, Ordered)]
+    + [(TakesArgs, 0), (NamesItsMode, 0)],
 )
 def test_forms_of_cache(make, weight, live_first):
     model = make()
@@ -215,9 +231,30 @@ def test_forms_of_cache(make, weight, live_first):
     torch.testing.assert_close(opt.past(lambda net: net(X)), F.linear(X, *past.values()))
 
 
+def test_a_schedule_is_no_part_of_a_cache():
+    h.train(opt := h.wrap("distill", model := WithSchedule()), model, BATCHES)
+    assert opt.past(lambda net: (net(X), net.steps))[1] == len(BATCHES)
+    with opt.past_weights():
+        assert model.steps == len(BATCHES)
+
+
+def test_a_merge_at_a_change_of_mode_leaves_the_live_weights_alone(monkeypatch):
+    class Merges(MergesInEvalMode):
+        def train(self, mode=True):
+            return self if mode == self.training else super().train(mode)
+
+    monkeypatch.setattr("retroopt._sources.weights.FEW_FROZEN", 0)
+    nn.init.ones_((model := Merges()).change)
+    opt = h.wrap("distill", model)
+    for mode in (False, True):
+        live = model.train(mode)(X)
+        torch.testing.assert_close(opt.past(lambda net: net(X)), live)
+        torch.testing.assert_close(model(X), live)
+
+
 def test_a_training_loop_that_is_passed_on_is_not_called():
     class Fits(nn.Linear):
-        def train(self, data=None):
+        def train(self, verbose=True):
             raise AssertionError("This would start a training run.")
 
     class Subclass(Fits):
@@ -251,8 +288,11 @@ def test_a_feature_extractor_has_a_graph_for_each_mode():
             return self.head(F.dropout(x, 0.5, self.training))
 
     model = create_feature_extractor(Net(), ["head"]).train()
-    past = h.wrap("distill", model).past(lambda net: net(X)["head"])
-    torch.testing.assert_close(past, model.head(X))
+    opt = h.wrap("distill", model)
+    passes = [opt.past(lambda net: (net(X)["head"], net.forward)) for _ in range(3)]
+    for past, forward in passes:
+        torch.testing.assert_close(past, model.head(X))
+        assert forward == passes[0][1]  # A new one would be compiled anew.
     assert not torch.allclose(model(X)["head"], past)
 
 
@@ -344,5 +384,14 @@ def test_adapters_that_are_merged_before_the_frozen_weights_are_copied(steps):
         expected = model(X)
     opt.load_state_dict(opt.state_dict())
     model.merge_adapter()
+    opt.state_dict()
     with opt.past_weights():
         torch.testing.assert_close(model(X), expected)
+
+
+def test_adapters_that_are_merged_for_good():
+    opt, _ = averaged(model := lora(), BATCHES[:0])
+    live = model(X)
+    model.merge_and_unload()
+    with opt.past_weights():
+        torch.testing.assert_close(model(X), live)

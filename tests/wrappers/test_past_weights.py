@@ -129,6 +129,15 @@ def test_the_average_of_a_mask_keeps_its_infinities(weight):
     assert model(X).isfinite().all()
 
 
+def test_a_mask_that_is_set_later_needs_a_snapshot():
+    (model := h.make_model()).mask = nn.Parameter(torch.zeros(2), requires_grad=False)
+    opt, _ = averaged(model)
+    model.mask[0] = -torch.inf
+    opt.snapshot()
+    opt.step()
+    assert torch.equal(opt.past_state_dict()["mask"], model.mask)
+
+
 @pytest.mark.parametrize("last", [torch.float16, torch.float64])
 def test_a_cast_for_export_is_undone(last, monkeypatch):
     monkeypatch.setattr("retroopt._sources.weights.FEW_FROZEN", 0)
