@@ -25,6 +25,7 @@ Pass = Callable[[bool, nn.Module], object]
 
 _ABSENT = ...  # Unlike object(), its copy is itself.
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
+_KEYS = ATOMS - {type(None)}
 _RWKV_FLAG = "layers_are_rescaled"
 
 
@@ -104,13 +105,10 @@ class EvalState:
             yield
         finally:
             # A flag or a key may vouch for a tensor elsewhere, which the block has rebuilt.
-            doubtful = {
-                a[0] for a, value in live.items() if value is not None and type(value) in ATOMS
-            }
+            doubtful = {module for (module, _), x in live.items() if type(x) in _KEYS}
+            live |= {a: copy(self.blanks[a]) for a in live if a[0] in doubtful}
             for attribute, value in live.items():
-                _assign(
-                    attribute, copy(self.blanks[attribute]) if attribute[0] in doubtful else value
-                )
+                _assign(attribute, value)
 
     def refuse_changed_weights(self) -> None:
         for module, name in self.weight_flags:
@@ -166,9 +164,8 @@ def _plain_values(modules: set[nn.Module]) -> set[tuple[Attribute, object]]:
 
 def _is_rescaling_rwkv(module: nn.Module) -> bool:
     """Known beforehand, since plain averaging runs no pass that could find it."""
-    return (
-        _RWKV_FLAG in vars(module) and getattr(vars(module).get("config"), "rescale_every", 1) > 0
-    )
+    own = vars(module)
+    return _RWKV_FLAG in own and getattr(own.get("config"), "rescale_every", 1) > 0
 
 
 def _checksums(net: nn.Module) -> list[float]:

@@ -51,9 +51,10 @@ def test_the_checksums_of_a_quantised_model_are_one_read(counts):
     for layer in model[2::3]:
         layer.register_buffer("packed", torch.zeros(3 << 20, dtype=torch.int8, device=DEVICE))
     opt = DistillWrapper(torch.optim.SGD(model.parameters(), 0.1), model, weight=0)
-    opt.step()
+    opt.step(), opt.step()
     counts.clear()
-    opt.step()
+    while opt.steps < 100:
+        opt.step()
     assert counts["reads"] == 1
 
 
