@@ -15,10 +15,13 @@ from retroopt._wrappers.rivals import WeightAverage
 from retroopt._wrappers.saved_past import load_past_weights
 
 
-def keeps_average(optimizer: object) -> bool:
-    if isinstance(optimizer, DistillWrapper):
-        return optimizer.memory is None
-    return isinstance(optimizer, WeightAverage)
+def average_in(optimizer: object) -> PastWrapper | None:
+    """The outermost of these nested wrappers that averages the weights."""
+    for wrapper in optimizer._nest() if isinstance(optimizer, PastWrapper) else ():
+        is_teacher = isinstance(wrapper, DistillWrapper) and wrapper.memory is None
+        if is_teacher or isinstance(wrapper, WeightAverage):
+            return wrapper
+    return None
 
 
 class Averaging(TrainerCallback):  # type: ignore[misc]
@@ -29,7 +32,7 @@ class Averaging(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
         while not isinstance(optimizer, PastWrapper):
             optimizer = optimizer.optimizer  # Accelerate's proxy.
-        self._average = optimizer
+        self._average = average_in(optimizer)
 
     def on_train_end(self, args: Any, state: Any, *_: Any, model: nn.Module, **__: Any) -> None:
         average, self._average = self._average, None

@@ -21,11 +21,12 @@ from retroopt._replay.layout import Layout, unwrap
 from retroopt._sources import lending
 from retroopt._terms.task import IGNORE_INDEX
 from retroopt._trainer import calls, heads, indexing, saved_state, scaling
-from retroopt._trainer.averaging import Averaging, keeps_average
+from retroopt._trainer.averaging import Averaging, average_in
 from retroopt._trainer.heads import Head
 from retroopt._trainer.patching import replaced
 from retroopt._trainer.refusals import refuse_unsupported
 from retroopt._trainer.term_log import TermLog
+from retroopt._wrappers.checkpoint import refuse_entry
 from retroopt._wrappers.core import PastWrapper
 from retroopt._wrappers.rivals import WeightAverage
 
@@ -105,7 +106,7 @@ class LookBackMixin(Trainer):  # type: ignore[misc]
                         "retroopt's wrappers, with any other wrapper inside it."
                     )
             self.wrapper = optimizer if isinstance(optimizer, PastWrapper) else None
-            if self._averaged and not keeps_average(optimizer):
+            if self._averaged and average_in(optimizer) is None:
                 optimizer = WeightAverage(optimizer, self.model)
             self.optimizer = self._outermost = optimizer
         return self.optimizer
@@ -159,7 +160,7 @@ class LookBackMixin(Trainer):  # type: ignore[misc]
 
     def _wrappers_with_terms(self) -> list[PastWrapper]:
         nest = [] if self.wrapper is None else self.wrapper._nest()
-        return [wrapper for wrapper in nest if wrapper.weight > 0 or wrapper.memory is not None]
+        return [wrapper for wrapper in nest if wrapper._reads_batches]
 
     def _run(
         self, model: nn.Module, inputs: Any, index: Tensor | None, options: dict[str, Any]
@@ -229,7 +230,13 @@ class LookBackMixin(Trainer):  # type: ignore[misc]
             saved_state.write(output_dir, saved_state.SavedState(audit, live_weights))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            if checkpoint is not None:  # A plain optimizer would keep a stale past, and save it.
+                refuse_entry(self._bare_optimizer(), {"param_groups": self.optimizer.param_groups})
+        except ValueError as error:
+            error.add_note("Build the trainer with the wrap= and averaged= of the saved run.")
+            raise
         if checkpoint is None:
             return
         saved = saved_state.read(checkpoint)

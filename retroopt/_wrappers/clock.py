@@ -65,7 +65,9 @@ def layers(optimizer: Optimizer) -> list[Optimizer]:
     """``optimizer`` and those inside it, as Fabric, Opacus, SAM and Lookahead hold one."""
     held = {id(x): x for x in vars(optimizer).values() if isinstance(x, Optimizer)}
     inner = [x for x in held.values() if x is not optimizer and _ids(x) == _ids(optimizer)]
-    return [optimizer, *layers(inner[0])] if len(inner) == 1 else [optimizer]
+    # It may hold several layers of one chain, as our wrappers do.
+    chain = max(map(layers, inner), key=len, default=[])
+    return [optimizer, *chain] if set(map(id, inner)) <= set(map(id, chain)) else [optimizer]
 
 
 def innermost(optimizer: Optimizer) -> Optimizer | None:

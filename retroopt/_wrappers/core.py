@@ -128,7 +128,10 @@ class PastWrapper(OptimizerProxy):
         self, closure: Any, target: Tensor, criterion: Any, index: Any, options: dict[str, Any]
     ) -> Tensor:
         """Lines 3 to 10, with the terms of all directly nested wrappers."""
-        wrappers, task_losses = self._nest(), []
+        wrappers = [
+            wrapper for wrapper in self._nest() if wrapper is self or wrapper._reads_batches
+        ]
+        task_losses = []
 
         def differentiate() -> Tensor:
             output = _checks.float_tensor("output", closure(self._live_model()))
@@ -300,6 +303,11 @@ class PastWrapper(OptimizerProxy):
         if not self._progress.past_is_bound:
             self._source.bind(with_precision(self._model), self.base)
             self._progress.past_is_bound = True
+
+    @property
+    def _reads_batches(self) -> bool:
+        """Without a term, a memory still does, and an average does not."""
+        return self.weight > 0 or self.memory is not None
 
     def _nest(self) -> list["PastWrapper"]:
         return [self, *self.base._nest()] if isinstance(self.base, PastWrapper) else [self]

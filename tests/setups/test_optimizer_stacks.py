@@ -5,12 +5,14 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from timm.optim import Adahessian, Lookahead
 
+from retroopt import DistillWrapper
 from tests import helpers as h
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -140,3 +142,36 @@ def test_the_wrapped_optimizers_own_attributes_are_in_reach():
     assert opt.base.n_samples == 4
     fused = h.wrap("retro", model, torch.optim.Adam(model.parameters(), fused=True))
     assert not hasattr(fused, "_step_supports_amp_scaling")
+
+
+def nested(optimizer, model):
+    average = DistillWrapper(optimizer, model, weight=0)
+    return DistillWrapper(average, model, memory="classes", activation="softmax")
+
+
+def test_nested_wrappers_around_a_third_layer_resume():
+    whole, resumed = (h.make_model() for _ in range(2))
+    first, second = (nested(Lookahead(h.sgd(m.parameters())), m) for m in (whole, resumed))
+    h.train(first, whole, BATCHES[:4])
+    resumed.load_state_dict(whole.state_dict())
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    h.train(first, whole, BATCHES[4:]), h.train(second, resumed, BATCHES[4:])
+    torch.testing.assert_close(second.base.past_state_dict(), first.base.past_state_dict())
+
+
+def test_nested_wrappers_count_no_step_that_a_third_layer_skips():
+    model = GradSampleModule(h.make_model())
+    settings = {"noise_multiplier": 0, "max_grad_norm": 1, "expected_batch_size": 1}
+    opt = nested(private := DPOptimizer(h.sgd(model.parameters()), **settings), model)
+    for number, (_, x, y) in enumerate(BATCHES):
+        private.signal_skip_step(number % 2 == 0)
+        opt.zero_grad()
+        (F.cross_entropy(output := model(x), y) + opt.loss(output, y)).backward()
+        opt.step()
+    assert opt.steps == opt.base.steps == len(BATCHES) // 2
+
+
+def test_an_inner_average_does_not_read_the_targets_of_a_whole_step():
+    opt, (_, x, y) = nested(h.sgd((model := h.make_model()).parameters()), model), BATCHES[0]
+    opt.step(lambda net: net(x), target=F.one_hot(y, 3).double(), criterion=F.cross_entropy)
+    assert opt.base.steps == 1

@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
-from retroopt import LabelAudit, WeightAverage
+from retroopt import DistillWrapper, LabelAudit, WeightAverage
 from retroopt.transformers import LookBackTrainer
 from tests import helpers as h
 from tests.trainer import tasks as t
@@ -50,6 +50,25 @@ def test_the_average_is_evaluated_and_saved_and_training_is_untouched(kind, tmp_
     resumed.train(str(tmp_path / "checkpoint-4"))
     for model in (trainer.model, resumed.model, *saved):
         h.assert_same(model, average, 0)
+
+
+def test_an_average_inside_a_memory_is_the_one_that_is_used(tmp_path):
+    def both(optimizer, model):
+        average = DistillWrapper(optimizer, model, weight=0, decay=0.5)
+        return DistillWrapper(average, model, memory="classes")
+
+    (live := t.trainer(CLASSIFY, tmp_path, wrap=both)).train()
+    for checkpoint in (None, str(tmp_path / "checkpoint-4")):
+        trainer = evaluated(CLASSIFY, tmp_path, None, wrap=both, averaged=True)
+        trainer.train(checkpoint)
+        torch.testing.assert_close(trainer.model.state_dict(), live.wrapper.base.past_state_dict())
+
+
+def test_a_resume_with_other_arguments_is_refused(tmp_path):
+    evaluated(CLASSIFY, tmp_path, "class-memory", {"max_steps": 2}, averaged=True).train()
+    for kind, averaged in ((None, False), (None, True), ("class-memory", False)):
+        with pytest.raises(ValueError, match="wrap= and averaged= of the saved run"):
+            t.trainer(CLASSIFY, tmp_path, kind, averaged=averaged).train(True)
 
 
 @pytest.mark.parametrize("averaged", [False, True])
