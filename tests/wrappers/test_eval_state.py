@@ -362,7 +362,7 @@ def test_merged_adapters(before, inside):
         torch.testing.assert_close(model(X), expected(X))
         for method in inside.split():
             getattr(model, method)()
-        slack = 0.1 if inside == "bfloat16" else 1e-5
+        slack = 0.1 if inside == "bfloat16" else 1e-5 if "float" in inside else 1e-7
         output = model(X.to(next(model.parameters())))
         torch.testing.assert_close(output, expected(X).to(output), atol=slack, rtol=0)
     torch.testing.assert_close(model(X), live, atol=1e-12, rtol=0)
