@@ -102,13 +102,12 @@ class Snapshot(Source):
         eval_state = self._past_model.eval_state
         self._past_model.follow(self._weights.layout)  # A copy of the wrapper has not yet.
         eval_state.refuse_changed_weights()
-        layout = self._follow() if self._taken else self._copy()
-        return lending.lent(layout, self._weights.tensors, eval_state)
+        return lending.lent(self._for_export(), self._weights.tensors, eval_state)
 
     def state_dict(self) -> dict[str, Any]:
         # torch.distributed.checkpoint loads into the state of a new wrapper, so that needs tensors
         # too. It skips those that a new wrapper lacks, which the list of names brings to light.
-        self._follow() if self._taken else self._copy()
+        self._for_export()
         tensors, frozen = self._weights.split()
         return {"taken": self._taken, "names": tuple(tensors), "tensors": tensors, "frozen": frozen}
 
@@ -144,6 +143,11 @@ class Snapshot(Source):
             # At the first step the past is the present, and under L1 even rounding gives a push.
             compile=self._compile and self._taken,
         )
+
+    def _for_export(self) -> Layout:
+        layout = self._follow() if self._taken else self._copy()
+        self._weights.notice_infinities()
+        return layout
 
     def _is_due(self, step: int) -> bool:
         return not self._taken or (self.period is not None and step % self.period == 0)

@@ -63,13 +63,18 @@ class SavedWeights:
     def refresh(self, decay: float, held: dict[str, Tensor]) -> None:
         """Move toward the live tensors, or toward ``held`` where it has their earlier values."""
         live = self.layout.parameters | held
-        self._infinite = self._infinite if decay else None
-        masks = self._with_infinities() if decay else []
         self._move(live, decay)
-        for name in masks:  # Between two infinities, the blend is NaN.
-            past, now = sharding.local(self.tensors[name]), sharding.local(live[name])
-            past.copy_(past.where(past.isfinite(), now))
         self._move(self.layout.buffers(), 0.0)
+        if decay:
+            self._restore_infinities(live)
+        else:
+            self._infinite = None
+
+    def notice_infinities(self) -> None:
+        """Those set during training. It waits for the device, so it is not done at every step."""
+        if self.averaged:
+            self._infinite = None
+            self._restore_infinities(self.layout.parameters)
 
     def notice_moves(self) -> None:
         frozen = self._plain_frozen() | self._packed_buffers()
@@ -129,12 +134,16 @@ class SavedWeights:
             else:
                 internals.copy_all(pasts, nows)
 
-    def _with_infinities(self) -> list[str]:
+    @torch.no_grad()
+    def _restore_infinities(self, live: Mapping[str, Tensor]) -> None:
+        """Between two infinities, the blend is NaN."""
         if self._infinite is None:
             pasts = {n: x for n, x in self.tensors.items() if n in self.layout.parameters}
             real = {n: sharding.local(x) for n, x in pasts.items() if x.is_floating_point()}
             self._infinite = [name for name, total in _sums(real).items() if not isfinite(total)]
-        return self._infinite
+        for name in self._infinite:
+            past, now = sharding.local(self.tensors[name]), sharding.local(live[name])
+            past.copy_(past.where(past.isfinite(), now))
 
     def _plain_frozen(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.layout.frozen.items() if type(p) is nn.Parameter}

@@ -129,13 +129,29 @@ def test_the_average_of_a_mask_keeps_its_infinities(weight):
     assert model(X).isfinite().all()
 
 
-def test_a_mask_that_is_set_later_needs_a_snapshot():
+def with_a_late_mask():
     (model := h.make_model()).mask = nn.Parameter(torch.zeros(2), requires_grad=False)
     opt, _ = averaged(model)
-    model.mask[0] = -torch.inf
+    model.mask.data.copy_(torch.tensor([-torch.inf, 1]))
+    return model, opt
+
+
+@pytest.mark.parametrize("from_checkpoint", [False, True])
+def test_a_mask_that_is_set_during_training_is_exported(from_checkpoint):
+    model, opt = with_a_late_mask()
+    for _ in range(3):
+        opt.step()
+    if from_checkpoint:
+        load_past_weights(model, opt.state_dict())
+    mask = model.mask if from_checkpoint else opt.past_state_dict()["mask"]
+    assert mask.tolist() == pytest.approx([-torch.inf, 1 - 0.7**3])
+
+
+def test_after_a_snapshot_the_past_pass_sees_a_late_mask():
+    model, opt = with_a_late_mask()
     opt.snapshot()
     opt.step()
-    assert torch.equal(opt.past_state_dict()["mask"], model.mask)
+    assert torch.equal(opt.past(lambda net: net(X).sum() * 0 + net.mask), model.mask)
 
 
 @pytest.mark.parametrize("last", [torch.float16, torch.float64])
