@@ -39,10 +39,12 @@ class Journal:
         self._stand_in = stand_in
         self._live: dict[nn.Module, dict[str, Any]] = {}
         self._kept: dict[int, tuple[Any, Any]] = {}
+        self._forwards: dict[Any, Any] = {}
 
     def cover_model(self, layout: Layout) -> None:
         """Only its modules get new parameter tables. Another's may be FSDP's to change."""
         self._cover_modules(layout.modules, (*_TABLES, PARAMETERS, CHILDREN), layout.plain)
+        self._forwards = {type(module): type(module).forward for module in layout.traced}
 
     def _cover_modules(
         self, modules: Iterable[nn.Module], tables: tuple[str, ...], plain: dict[nn.Module, Any]
@@ -109,6 +111,8 @@ class Journal:
     def undo(self) -> None:
         for module, live in self._live.items():
             _set_attribute(module, "__dict__", live)
+        for kind, forward in self._forwards.items():
+            kind.forward = forward
         for container, kept in reversed(self._kept.values()):
             if isinstance(kept, int):
                 while len(container) > kept and not isinstance(container, set):

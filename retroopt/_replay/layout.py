@@ -18,7 +18,7 @@ from retroopt._torch_internals import BUFFERS, CHILDREN, PARAMETERS
 _traits = attrgetter("dtype", "device", "shape", "requires_grad")
 _PLAIN = (Tensor, nn.Parameter)
 PARALLEL = (nn.DataParallel, DistributedDataParallel)
-_MODES = ("training", "is_training", "train", "flag")
+_MODES = ("training", "is_training", "train", "is_train", "train_mode", "flag")
 _FABRIC_CHILD = "_forward_module"
 
 
@@ -32,6 +32,8 @@ class Layout:
         """What a closure gets. Fabric's module stays, because it sets the precision."""
         self._holder = _Holder(self.modules, self.net)
         self.with_own_train = [m for m in self.modules if _overrides_train(type(m))]
+        self.traced = [m for m in self.with_own_train if isinstance(m, torch.fx.GraphModule)]
+        """To change mode, these may swap their graph, which rewrites their own class."""
         self.adapters: list[Any] = [m for m in self.modules if _merges(type(m))]
         """PEFT's layers, which can be merged into the weights that they adapt."""
         self.sharded = sharding.sharded_modules(self.modules)
@@ -87,10 +89,10 @@ class Layout:
         slots = {f"{n}.{key}": tensors[name] for n, _, key, name in self._slots if name in tensors}
         return torch.func.functional_call(self._holder, slots, closure, tie_weights=False)
 
-    def holds_a_merge(self) -> bool:
-        """Whether adapters, as PEFT's or loralib's, are merged into the frozen weights for now."""
+    def merged(self) -> set[nn.Module]:
+        """The adapters, as PEFT's or loralib's, that are merged into the frozen weights."""
         modules = (*self.adapters, *self.with_own_train)
-        return any(getattr(module, "merged", False) is True for module in modules)
+        return {module for module in modules if getattr(module, "merged", False) is True}
 
     def is_current(self) -> bool:
         """False once the model was moved, cast, resized, unfrozen, renamed or given other parts."""

@@ -94,17 +94,15 @@ class PastModel:
         return closure(net)
 
     def _enter_eval_mode(self) -> None:
-        """A traced module may swap its graph. That is slow, and rewrites its own class."""
-        modules = self._layout.with_own_train
-        traced = {m: type(m).forward for m in modules if isinstance(m, torch.fx.GraphModule)}
+        """A traced module is slow to swap its graph, so it does that once."""
+        traced = {module: type(module).forward for module in self._layout.traced}
         for module, forward in self._eval_forwards.items():
             vars(module).update(training=False, forward=forward)
-        for module in modules:
+        for module in self._layout.with_own_train:
             module.train(False)
         for module, live in traced.items():
             if type(module).forward is not live:
                 vars(module)["forward"] = self._eval_forwards[module] = module.forward
-                type(module).forward = live
 
     def _audited(
         self, replay: Replay, closure: Any, train: bool, net: nn.Module, logits: bool = False

@@ -28,6 +28,7 @@ def lent(layout: Layout, past: Mapping[str, Tensor], eval_state: EvalState) -> I
     frozen = layout.frozen if eval_state.weight_flags else {}
     at_risk = {n: p for n, p in frozen.items() if n not in past and type(p) is nn.Parameter}
     guarded = [*weights.values(), *at_risk.values()]
+    no_step = partial(_refuse_step, layout)
     with ExitStack() as on_exit:  # What it is given runs in reverse.
         # A graph made outside stays valid. One that crosses the edge is refused by autograd.
         on_exit.enter_context(internals.preserved_versions(tuple(guarded)))
@@ -45,7 +46,7 @@ def lent(layout: Layout, past: Mapping[str, Tensor], eval_state: EvalState) -> I
         on_exit.callback(_flags_as_now(layout, guarded))
         on_exit.callback(_take_down, layout)
         on_exit.callback(placement.undo_last_cast)
-        with register_optimizer_step_pre_hook(partial(_refuse_step, layout)):
+        with _parameters_kept(layout), register_optimizer_step_pre_hook(no_step):
             yield
 
 
@@ -64,6 +65,26 @@ def _taken_down(layout: Layout) -> Iterator[Callable[[], None]]:
         yield set_up
     finally:
         set_up()
+
+
+@contextmanager
+def _parameters_kept(layout: Layout) -> Iterator[None]:
+    """A parameter that has left the model cannot give it its own weights back."""
+    names = internals.CHILDREN, internals.PARAMETERS
+    tables = [(vars(m)[name], dict(vars(m)[name])) for m in layout.modules for name in names]
+    try:
+        yield
+    finally:
+        sharding.reshard(layout.sharded)
+        lost = layout.trainable_ids.difference(map(id, layout.modules[0].parameters()))
+        for table, entries in tables if lost else ():
+            table.clear()
+            table.update(entries)
+    if lost:
+        raise RuntimeError(
+            "Trained parameters were taken out of the model inside past_weights(), and are now "
+            "back in. To merge, fuse or quantise the past, load past_state_dict() into a copy."
+        )
 
 
 def _can_hold(live: Tensor, past: Tensor) -> bool:

@@ -95,6 +95,8 @@ class Snapshot(Source):
     def take(self) -> None:
         self._past_model.eval_state.refuse_changed_weights()
         self._held = {}
+        if self._weights.layout.merged():  # Copied, the frozen weights would add them in twice.
+            self._weights.tensors, self._taken = {}, False
         self._copy()
         self._taken = True
 

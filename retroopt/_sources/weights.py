@@ -41,7 +41,14 @@ class SavedWeights:
             or self.layout.modules[0] is not self.model
             or not self.layout.is_current()
         ):
-            old, self.layout, self._checksums = self.layout, Layout(self.model), {}
+            old, new = self.layout, Layout(self.model)
+            if self.tensors and not old.merged().issubset(new.modules):
+                raise RuntimeError(
+                    "The model's adapters were merged and removed, and their past cannot follow. "
+                    "To export it, load past_state_dict() into a copy of the model, and merge "
+                    "that. To go on from the present weights, call snapshot()."
+                )
+            self.layout, self._checksums = new, {}
             past = self.tensors if self.just_loaded else self._not_replaced(old)
             self.just_loaded = False
             self.fit(past | self._renamed(old) | self._reparametrised(old))
@@ -50,7 +57,7 @@ class SavedWeights:
     def fit(self, past: Mapping[str, Tensor]) -> None:
         """Start from these tensors. What they lack has no past but the present."""
         layout, self._infinite = self.layout, None
-        few = {} if layout.holds_a_merge() else self._few_frozen()
+        few = {} if layout.merged() else self._few_frozen()
         frozen = layout.frozen | self._packed_buffers()
         with torch.inference_mode(False), torch.no_grad():
             self.tensors = {

@@ -27,6 +27,7 @@ from retroopt._trainer.patching import replaced
 from retroopt._trainer.refusals import refuse_unsupported
 from retroopt._trainer.term_log import TermLog
 from retroopt._wrappers.checkpoint import refuse_entry
+from retroopt._wrappers.clock import innermost
 from retroopt._wrappers.core import PastWrapper
 from retroopt._wrappers.rivals import WeightAverage
 
@@ -108,6 +109,8 @@ class LookBackMixin(Trainer):  # type: ignore[misc]
             self.wrapper = optimizer if isinstance(optimizer, PastWrapper) else None
             if self._averaged and average_in(optimizer) is None:
                 optimizer = WeightAverage(optimizer, self.model)
+            if not isinstance(optimizer, PastWrapper) and (plain := innermost(optimizer)):
+                plain.register_load_state_dict_pre_hook(refuse_entry)  # It would save it again.
             self.optimizer = self._outermost = optimizer
         return self.optimizer
 
@@ -232,10 +235,8 @@ class LookBackMixin(Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         try:
             super()._load_optimizer_and_scheduler(checkpoint)
-            if checkpoint is not None:  # A plain optimizer would keep a stale past, and save it.
-                refuse_entry(self._bare_optimizer(), {"param_groups": self.optimizer.param_groups})
         except ValueError as error:
-            error.add_note("Build the trainer with the wrap= and averaged= of the saved run.")
+            error.add_note("If the saved run had another wrap= or averaged=, use those again.")
             raise
         if checkpoint is None:
             return

@@ -61,6 +61,11 @@ class Clock(Configurable):
             self.evaluations = 0
 
 
+def evaluates_again() -> bool:
+    """Whether an optimizer has run its closure already in this step, under any nested wrapper."""
+    return any(clock.evaluations for clock in _STEPPING)
+
+
 def layers(optimizer: Optimizer) -> list[Optimizer]:
     """``optimizer`` and those inside it, as Fabric, Opacus, SAM and Lookahead hold one."""
     held = {id(x): x for x in vars(optimizer).values() if isinstance(x, Optimizer)}

@@ -23,7 +23,7 @@ from retroopt._terms.task import Activation
 from retroopt._terms.term import Term, zero
 from retroopt._torch_internals import never_compiled
 from retroopt._wrappers import checkpoint, stepping
-from retroopt._wrappers.clock import Clock, innermost, mark_as_spent
+from retroopt._wrappers.clock import Clock, evaluates_again, innermost, mark_as_spent
 from retroopt._wrappers.proxy import OptimizerProxy, with_step_hooks
 
 _OPTIONS = frozenset({"activation", "reduction", "ignore_index"})
@@ -275,7 +275,7 @@ class PastWrapper(OptimizerProxy):
             options = criterion.options | options
             masks_are_known |= criterion.is_known
         task = self._term.read(output, target, **options, task_loss=criterion, first=first)
-        trains = torch.is_grad_enabled() and not clock.evaluations
+        trains = torch.is_grad_enabled() and not evaluates_again()
         self._bind_past()
         closure, index, head = keys
         head = _checks.count("head", head) if head or first else 0

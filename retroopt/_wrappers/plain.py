@@ -17,6 +17,9 @@ from retroopt._wrappers.retro import RetroWrapper
 
 
 class _Present(Source):
+    def take(self) -> None:
+        """There is no past to renew."""
+
     def lend(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -51,9 +54,6 @@ class Plain(PastWrapper):
         """The present, run as a past would be."""
         twin = torch.optim.SGD(self._model.parameters())
         return RetroWrapper(twin, self._model, past_mode=vars(self)["past_mode"]).past(closure)
-
-    def snapshot(self) -> None:
-        """There is no past to renew."""
 
     def _owner_of(self, name: str) -> object:
         return None if name in vars(self) else super()._owner_of(name)

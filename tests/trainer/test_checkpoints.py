@@ -67,8 +67,11 @@ def test_an_average_inside_a_memory_is_the_one_that_is_used(tmp_path):
 def test_a_resume_with_other_arguments_is_refused(tmp_path):
     evaluated(CLASSIFY, tmp_path, "class-memory", {"max_steps": 2}, averaged=True).train()
     for kind, averaged in ((None, False), (None, True), ("class-memory", False)):
-        with pytest.raises(ValueError, match="wrap= and averaged= of the saved run"):
-            t.trainer(CLASSIFY, tmp_path, kind, averaged=averaged).train(True)
+        trainer = t.trainer(CLASSIFY, tmp_path, kind, averaged=averaged)
+        with pytest.raises(ValueError, match="another wrap= or averaged="):
+            trainer.train(True)
+        assert not trainer.optimizer.state
+        assert "retroopt" not in trainer.optimizer.param_groups[0]
 
 
 @pytest.mark.parametrize("averaged", [False, True])

@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler as lrs
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.optim.swa_utils import SWALR
 
+from retroopt import WeightAverage
 from tests import helpers as h
 from tests.reference import Reference
 
@@ -187,6 +188,17 @@ def test_sam_gets_both_of_its_gradients(kind):
         backward(literal)
         literal.step(partial(backward, frozen))
     h.assert_same(model, literal.model)
+
+
+@h.each_kind
+def test_an_average_around_sam_and_a_term_changes_nothing(kind):
+    alone, averaged = h.make_model(), h.make_model()
+    for model in (alone, averaged):
+        opt = h.wrap(kind, model, SAM(model.parameters(), torch.optim.SGD, lr=0.1))
+        opt = WeightAverage(opt, model) if model is averaged else opt
+        for batch in h.make_batches(6):
+            h.whole_step(opt, model, batch)
+    h.assert_same(averaged, alone, 0)
 
 
 @h.each_kind

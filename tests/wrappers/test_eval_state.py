@@ -212,11 +212,17 @@ class NamesItsMode(Cached):
         return super().train(training)
 
 
+class AbbreviatesItsMode(Cached):
+    def train(self, is_train=True):
+        self.clear()
+        return super().train(is_train)
+
+
 @pytest.mark.parametrize("live_first", [False, True])
 @pytest.mark.parametrize(
     ("make", "weight"),
     [(kind, 1) for kind in (WithLength, WithFlag, OnlyFlagIsCleared, Ordered)]
-    + [(TakesArgs, 0), (NamesItsMode, 0)],
+    + [(kind, 0) for kind in (TakesArgs, NamesItsMode, AbbreviatesItsMode)],
 )
 def test_forms_of_cache(make, weight, live_first):
     model = make()
@@ -278,7 +284,8 @@ def test_looking_for_caches_draws_no_random_numbers():
     assert random.random() == random.Random(0).random()
 
 
-def test_a_feature_extractor_has_a_graph_for_each_mode():
+@pytest.mark.parametrize("prepared", [lambda net: net, lambda net: net.eval()], ids=["", "eval()"])
+def test_a_feature_extractor_has_a_graph_for_each_mode(prepared):
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -289,7 +296,7 @@ def test_a_feature_extractor_has_a_graph_for_each_mode():
 
     model = create_feature_extractor(Net(), ["head"]).train()
     opt = h.wrap("distill", model)
-    passes = [opt.past(lambda net: (net(X)["head"], net.forward)) for _ in range(3)]
+    passes = [opt.past(lambda net: (prepared(net)(X)["head"], net.forward)) for _ in range(3)]
     for past, forward in passes:
         torch.testing.assert_close(past, model.head(X))
         assert forward == passes[0][1]  # A new one would be compiled anew.
@@ -389,9 +396,50 @@ def test_adapters_that_are_merged_before_the_frozen_weights_are_copied(steps):
         torch.testing.assert_close(model(X), expected)
 
 
-def test_adapters_that_are_merged_for_good():
-    opt, _ = averaged(model := lora(), BATCHES[:0])
+@each_number_of_frozen
+def test_a_snapshot_counts_merged_adapters_once():
+    opt, _ = averaged(model := lora())
     live = model(X)
-    model.merge_and_unload()
+    model.merge_adapter()
+    opt.snapshot()
+    model.unmerge_adapter()
     with opt.past_weights():
         torch.testing.assert_close(model(X), live)
+
+
+@each_number_of_frozen
+def test_the_past_of_adapters_that_are_merged_for_good_is_refused():
+    opt, _ = averaged(model := lora())
+    live = model(X)
+    model.merge_and_unload()
+    for read in (opt.past_state_dict, opt.state_dict):
+        with pytest.raises(RuntimeError, match="merged and removed"):
+            read()
+    opt.snapshot()
+    with opt.past_weights():
+        torch.testing.assert_close(model(X), live)
+
+
+@each_number_of_frozen
+def test_adapters_that_are_unloaded_inside_the_block_come_back():
+    opt, expected = averaged(model := lora())
+    live = model(X)
+    with pytest.raises(RuntimeError, match="taken out of the model"), opt.past_weights():
+        model.merge_and_unload()
+    torch.testing.assert_close(model(X), live)
+    with opt.past_weights():
+        torch.testing.assert_close(model(X), expected(X))
+
+
+def test_the_past_is_merged_in_a_copy():
+    opt, expected = averaged(model := lora())
+    (export := copy.deepcopy(model)).load_state_dict(opt.past_state_dict())
+    torch.testing.assert_close(export.merge_and_unload()(X), expected(X))
+
+
+def test_layers_that_are_fused_inside_the_block_come_back():
+    opt, _ = averaged(model := nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)).double())
+    live = copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match="taken out of the model"), opt.past_weights():
+        model[0], model[1] = nn.utils.fuse_linear_bn_eval(*model.eval()), nn.Identity()
+    h.assert_same(model, live, 0)

@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from retroopt import DEFAULT_ARMS, DistillWrapper, load_past_weights
+from retroopt import DEFAULT_ARMS, DistillWrapper, WeightAverage, load_past_weights
 from tests import helpers as h
 from tests.wrappers.test_checkpoints import STORED, through_a_file
 
@@ -152,6 +152,13 @@ def test_after_a_snapshot_the_past_pass_sees_a_late_mask():
     opt.snapshot()
     opt.step()
     assert torch.equal(opt.past(lambda net: net(X).sum() * 0 + net.mask), model.mask)
+
+
+def test_a_snapshot_restarts_the_rival_average():
+    model = h.make_model()
+    h.train(opt := WeightAverage(h.sgd(model.parameters()), model), model, BATCHES)
+    opt.snapshot()
+    torch.testing.assert_close(opt.past_state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("last", [torch.float16, torch.float64])
