@@ -14,6 +14,7 @@ from retroopt import _torch_internals as internals
 from retroopt._replay import sharding
 from retroopt._replay.eval_state import EvalState
 from retroopt._replay.layout import Layout
+from retroopt._sources import surgery
 from retroopt._sources.casts import Placement
 
 STEP_INSIDE = "step() inside past_weights() would be undone on the way out. Only evaluate there."
@@ -46,7 +47,7 @@ def lent(layout: Layout, past: Mapping[str, Tensor], eval_state: EvalState) -> I
         on_exit.callback(_flags_as_now(layout, guarded))
         on_exit.callback(_take_down, layout)
         on_exit.callback(placement.undo_last_cast)
-        with _parameters_kept(layout), register_optimizer_step_pre_hook(no_step):
+        with surgery.refused(layout), register_optimizer_step_pre_hook(no_step):
             yield
 
 
@@ -65,26 +66,6 @@ def _taken_down(layout: Layout) -> Iterator[Callable[[], None]]:
         yield set_up
     finally:
         set_up()
-
-
-@contextmanager
-def _parameters_kept(layout: Layout) -> Iterator[None]:
-    """A parameter that has left the model cannot give it its own weights back."""
-    names = internals.CHILDREN, internals.PARAMETERS
-    tables = [(vars(m)[name], dict(vars(m)[name])) for m in layout.modules for name in names]
-    try:
-        yield
-    finally:
-        sharding.reshard(layout.sharded)
-        lost = layout.trainable_ids.difference(map(id, layout.modules[0].parameters()))
-        for table, entries in tables if lost else ():
-            table.clear()
-            table.update(entries)
-    if lost:
-        raise RuntimeError(
-            "Trained parameters were taken out of the model inside past_weights(), and are now "
-            "back in. To merge, fuse or quantise the past, load past_state_dict() into a copy."
-        )
 
 
 def _can_hold(live: Tensor, past: Tensor) -> bool:

@@ -45,8 +45,8 @@ class SavedWeights:
             if self.tensors and not old.merged().issubset(new.modules):
                 raise RuntimeError(
                     "The model's adapters were merged and removed, and their past cannot follow. "
-                    "To export it, load past_state_dict() into a copy of the model, and merge "
-                    "that. To go on from the present weights, call snapshot()."
+                    "Read the past before you merge, or from a checkpoint with "
+                    "load_past_weights(). To train on, wrap a new optimizer or build a new trainer."
                 )
             self.layout, self._checksums = new, {}
             past = self.tensors if self.just_loaded else self._not_replaced(old)
