@@ -57,7 +57,9 @@ def _cifar(classes: int, *, mixup: bool = False) -> Task:
 _SEARCHED = {
     "digits": _digits(problems.digits, 30),
     "digits-long-tailed": _digits(problems.long_tailed_digits, 60),
-    "spoken-digits": Task(speech.spoken_digits, _generated_pictures, problems.speech, 20),
+    "spoken-digits": Task(
+        speech.spoken_digits, _generated_pictures, problems.speech, 20, tuning_seeds=3
+    ),
     "characters": Task(few_shot.omniglot, few_shot.generated, problems.characters, 25, seeds=5),
     "cifar-10": _cifar(10),
     "meld": Task(text.meld, text.generated_dialogues, texts.utterances, 10, 128),
