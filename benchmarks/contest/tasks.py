@@ -62,7 +62,7 @@ _SEARCHED = {
     ),
     "characters": Task(few_shot.omniglot, few_shot.generated, problems.characters, 25, seeds=5),
     "cifar-10": _cifar(10),
-    "meld": Task(text.meld, text.generated_dialogues, texts.utterances, 10, 128),
+    "meld": Task(text.meld, text.generated_dialogues, texts.utterances, 10, 128, tuning_seeds=3),
     "noisy-news": Task(
         labelled_texts.noisy_ag_news,
         texts.generated_news,
