@@ -60,7 +60,9 @@ _SEARCHED = {
     "spoken-digits": Task(
         speech.spoken_digits, _generated_pictures, problems.speech, 20, tuning_seeds=3
     ),
-    "characters": Task(few_shot.omniglot, few_shot.generated, problems.characters, 25, seeds=5),
+    "characters": Task(
+        few_shot.omniglot, few_shot.generated, problems.characters, 25, seeds=5, tuning_seeds=2
+    ),
     "cifar-10": _cifar(10),
     "meld": Task(text.meld, text.generated_dialogues, texts.utterances, 10, 128, tuning_seeds=3),
     "noisy-news": Task(
