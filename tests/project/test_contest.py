@@ -49,7 +49,7 @@ def test_every_arm_has_five_trials_and_keeps_the_best():
             model = h.make_model()
             wrap(h.sgd(model.parameters()), model, setting=methods.Setting("softmax", 9, 9, 0.5))
             trials.add(str(settings))
-            return {"validation_error": abs(settings["lr"] - 0.3)}
+            return {"validation_error": abs(settings["lr"] - 0.3) + seed / 1e6}
 
         search = tuning.Search(task, distance, {"directory": None, "progress": False})
         assert search.refined(entrant, start)["lr"] == 0.3
