@@ -104,3 +104,11 @@ def test_the_past_is_merged_in_another_model():
     opt, expected = averaged(model := lora())
     (export := copy.deepcopy(model)).load_state_dict(opt.past_state_dict())
     torch.testing.assert_close(export.merge_and_unload()(X), expected(X))
+
+
+def test_adapters_may_be_merged_for_good_before_the_first_step():
+    opt, _ = averaged(model := lora(), BATCHES[:0])
+    live = model(X)
+    model.merge_and_unload()
+    with opt.past_weights():
+        torch.testing.assert_close(model(X), live)
