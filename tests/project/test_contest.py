@@ -31,6 +31,19 @@ def test_the_command_tunes_and_reports_its_arms(only, tmp_path):
     assert all(row.failed == 0 and "lr" in row.tuned for row in result.rows)
 
 
+def test_arms_join_a_saved_result_as_if_all_had_run_together(tmp_path, monkeypatch):
+    def run(folder, *options):
+        contest.main(["meld", "--quick", "--out", str(tmp_path / folder), *options])
+        rows = Comparison.load(tmp_path / folder / "contest/meld.json").rows
+        return [(row.arm, row.tuned, row.mean, row.differences) for row in rows]
+
+    together = run("together", "--seeds", "2", "--arms", "class memory", "label smoothing")
+    run("apart", "--seeds", "2", "--arms", "label smoothing")
+    monkeypatch.delattr(tuning.Search, "baseline")
+    assert run("apart", "--arms", "class memory") == together
+    assert run("apart", "--arms", "label smoothing") == together
+
+
 @pytest.mark.parametrize("name", TASKS)
 def test_every_arm_of_every_task_trains(name):
     task = replace(TASKS[name], epochs=2)
