@@ -102,7 +102,7 @@ class ClassReference(Reference):
     """The class memory: a dict of each class's centred logits, accuracy and samples so far."""
 
     def __init__(self, optimizer, model, method, **settings):
-        own = {"weight": 1.0, "temperature": 2.5, "tolerance": None, "decay": None}
+        own = {"weight": 1.0, "temperature": 8.0, "tolerance": None, "decay": None}
         super().__init__(optimizer, model, method, **own | settings)
         self.classes = {}
 
@@ -114,14 +114,14 @@ class ClassReference(Reference):
         if self.step_number <= self.warmup or not self.classes:
             return output.new_zeros(())
         past = sum(shares[:, [c]] * logits for c, (logits, _, _) in self.classes.items())
+        likelihood = F.kl_div(output.log_softmax(1), shares, reduction="none").sum(1).neg().exp()
         shares = F.one_hot(shares.argmax(1), output.shape[1]).to(output)
         accuracy, low_accuracy = self.own_and_tenth_percentile(shares, 1)
         samples, few_samples = self.own_and_tenth_percentile(shares, 2)
         fit, rarity = accuracy.clamp(max=low_accuracy), (few_samples / samples).clamp(max=1)
-        surer_than_class = (shares * (output.log_softmax(1) - past.log_softmax(1))).sum(1) > 0
-        strength = torch.where(surer_than_class, 0.5, rarity**2)
-        values = distillation(output, past, self.temperature, self.tolerance, self.agreement)
-        return self.weight * (fit**2 * strength * values).mean()
+        pull = distillation(output, past, self.temperature, self.tolerance, self.agreement)
+        margin = torch.log(1 + 4 * (1 - likelihood))
+        return self.weight * (fit**2 * rarity * (0.5 * pull + 1.5 * margin)).mean()
 
     def own_and_tenth_percentile(self, shares, field):
         ranked = sorted(entry[field] for entry in self.classes.values())

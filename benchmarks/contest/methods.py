@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from retroopt import DistillWrapper, distillation_loss
+from retroopt import DistillWrapper
+from retroopt._terms.class_distillation import ClassDistillation
+from retroopt._wrappers.distill import CLASS_RECIPE
 
 
 class Setting(NamedTuple):
@@ -109,6 +111,7 @@ class BatchMeans(Plain):
 
     def prepare(self) -> None:
         self.samples: Any = 0
+        self.term = ClassDistillation(agreement=0.0, activation="softmax", **CLASS_RECIPE)
 
     def loss(self, x: Tensor, y: Tensor, index: Tensor) -> Tensor:
         output = self.model(x)
@@ -122,12 +125,8 @@ class BatchMeans(Plain):
         few = _tenth_percentile(self.samples[self.samples > 0])
         rarity = (few / self.samples[labels]).clamp(max=1)
         teacher = present @ mean_of_class @ now
-        misfit, usual = (F.cross_entropy(z, labels, reduction="none") for z in (now, teacher))
-        trust = fit.square() * rarity.square().where(misfit >= usual, 0.5)
-        pull = distillation_loss(
-            output, teacher, temperature=2.5, activation="softmax", reduction="none"
-        )
-        return self.task_loss(output, y) + torch.mean(trust * pull)
+        term = self.term.evaluate(output, teacher, self.term.read(output, y), fit.square() * rarity)
+        return self.task_loss(output, y) + term
 
 
 def _tenth_percentile(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
-from torch.nn.functional import cross_entropy, embedding
+from torch.nn.functional import embedding
 
 from retroopt import _checks
 from retroopt._settings import Setting
@@ -19,8 +19,6 @@ from retroopt._terms.task import class_dim
 MOST_CLASSES = 10_000  # A table of 400 MB.
 LEAST_HORIZON, HORIZON_SHARE = 10.0, 0.05
 """A class's average spans this many of its samples, plus this share of those that it has had."""
-DOWNWARD = 0.5
-"""The strength of the pull on a sample that is more confident than its class."""
 
 _FLOOR = -30.0  # For log-probabilities, so that one masked logit cannot ruin an average.
 _MASKED, _TINY = -1e3, 1e-30
@@ -82,7 +80,7 @@ class ClassMemory(Tables):
         else:
             rows = embedding(target, table.averages)
         past = rows[..., :-1].movedim(-1, dim).where(now > _MASKED, now)
-        return past, _trust(now, past, target, table)
+        return past, _trust(target, table)
 
     def note(self, request: Request, term: Tensor) -> None:
         summed = partial(_summed, request.output.detach(), request.task.target)
@@ -124,20 +122,18 @@ class ClassMemory(Tables):
         return _Write(classes, total[:, :-1], total[:, -1])
 
 
-def _trust(now: Tensor, past: Tensor, labels: Tensor, table: Table) -> Tensor:
-    """How strongly to pull each position, from each class's accuracy and number of samples.
+def _trust(labels: Tensor, table: Table) -> Tensor:
+    """The strength of the term at each position, from each class's accuracy and number of samples.
 
-    Until nearly every class is fitted, the pull would hold the model to its confusion. A pull
-    toward more confidence takes ground from other classes, so common classes get less of it.
+    Until nearly every class is fitted, the pull would hold the model to its confusion. The term
+    takes ground from other classes, so a common class gets no more of it in all than a rare one.
     """
     classes, occurred = torch.stack([table.averages[:, -1], table.mass], 1), table.mass > 0
     tenth = (occurred.sum(0, keepdim=True) - 1).div(10, rounding_mode="trunc")
     low = classes.where(occurred.unsqueeze(1), torch.inf).sort(0).values.index_select(0, tenth)
     own = embedding(labels, classes)
     fit, few = own.minimum(low[0]).unbind(-1)
-    rarity = few / own[..., 1].clamp(min=_TINY)
-    misfit, usual = (cross_entropy(x, labels, reduction="none") for x in (now, past))
-    return rarity.square_().where(misfit >= usual, DOWNWARD) * fit.square()
+    return fit.square() * few / own[..., 1].clamp(min=_TINY)
 
 
 def _summed(output: Tensor, target: Tensor | None, counted: Tensor | None) -> _Write:

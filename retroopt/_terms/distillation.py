@@ -85,7 +85,7 @@ class Distillation(Term):
             if activation != "softmax":
                 teacher = _on_the_way(past, output, target.detach(), activation)
             elif output.shape[class_dim(output)] == 2:
-                return self.formula(*_as_one_logit(output, past, target), "sigmoid")
+                return Distillation.formula(self, *_as_one_logit(output, past, target), "sigmoid")
         values = _divergence(self.temperature, output, teacher, activation)
         if tolerance:
             # Rounding can leave a divergence below zero, by more than a tiny tolerance.

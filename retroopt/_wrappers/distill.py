@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from retroopt._sources.snapshot import PastMode
+from retroopt._terms.class_distillation import ClassDistillation
 from retroopt._terms.distillation import Distillation
 from retroopt._terms.task import Activation
 from retroopt._wrappers.presets import Preset, source_for
@@ -16,7 +17,7 @@ Auto = Literal["auto"]
 
 DECAY_A_VISIT = 0.5
 RECIPE = {"weight": 1.0, "temperature": 3.0, "tolerance": 0.1}
-CLASS_RECIPE = {"weight": 1.0, "temperature": 2.5, "tolerance": None}
+CLASS_RECIPE = {"weight": 1.0, "temperature": 8.0, "tolerance": None}
 
 
 class DistillWrapper(Preset):
@@ -30,11 +31,12 @@ class DistillWrapper(Preset):
 
     Args:
         memory: None averages the weights, and needs a closure and a second forward pass.
-            ``"classes"`` averages the outputs of each class, and needs nothing more.
+            ``"classes"`` averages the outputs of each class, and needs nothing more. Its term
+            also asks for a margin, which keeps the probabilities sound.
             ``len(dataset)`` averages the outputs of each sample, and needs ``index=``.
         weight: Multiplies the term: by default 1. At 0, a snapshot is a plain weight average, to
             read with :meth:`past_weights`.
-        temperature: Softens both distributions: by default 3, or 2.5 for the class memory.
+        temperature: Softens both distributions: by default 3, or 8 for the class memory.
         tolerance: The divergence beyond which the pull fades: by default 0.1. With None, which is
             the class memory's default, it never does.
         agreement: Set it to 3, with a sample memory, if many labels are wrong. It holds each output
@@ -81,8 +83,9 @@ class DistillWrapper(Preset):
         if decay is None and memory not in (None, "classes"):
             decay = DECAY_A_VISIT
         given = {"weight": weight, "temperature": temperature, "tolerance": tolerance}
-        recipe = CLASS_RECIPE if memory == "classes" else RECIPE
+        by_class = memory == "classes"
+        kind, recipe = (ClassDistillation, CLASS_RECIPE) if by_class else (Distillation, RECIPE)
         settings = {name: recipe[name] if x == "auto" else x for name, x in given.items()}
-        term = Distillation(agreement=agreement, activation=activation, **settings)
+        term = kind(agreement=agreement, activation=activation, **settings)
         source = source_for(memory, 1, decay, past_mode, compile, memory_device, process_group)
         super().__init__(optimizer, model, term, source, warmup)

@@ -1,5 +1,7 @@
 """What is particular to the class memory. The tests of every kind cover it too."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from retroopt import DistillWrapper, RetroWrapper, distillation_loss
+from retroopt import DistillWrapper, RetroWrapper
 from tests import helpers as h
 from tests.wrappers.test_checkpoints import entry
 
@@ -33,24 +35,49 @@ def step(opt, output, target, **options):
 def test_a_step_worked_out_by_hand():
     model = nn.Linear(1, 1)
     opt = DistillWrapper(h.sgd(model.parameters()), model, memory="classes")
-    assert (opt.weight, opt.temperature, opt.tolerance, opt.decay) == (1, 2.5, None, None)
+    assert (opt.weight, opt.temperature, opt.tolerance, opt.decay) == (1, 8, None, None)
     # Ten samples, all right, move class 0 half-way: to logits 5 apart, and an accuracy of a half.
     labels = torch.zeros(10, dtype=torch.long)
     assert step(opt, torch.tensor([[10.0, 0, 0]] * 10) + 0 * model.bias, labels) == 0
-    teacher = torch.tensor([2.0, 0, 0]).softmax(0)
-    expected = 0.5**2 * 2.5**2 * (teacher * (3 * teacher).log()).sum()
+    teacher = torch.tensor([5 / 8, 0, 0]).softmax(0)
+    pull = 8**2 * (teacher * (3 * teacher).log()).sum()
+    margin = math.log(11) - math.log(3)  # The label's probability would fall from 1/3 to 1/11.
+    expected = 0.5**2 * (0.5 * pull + 1.5 * margin)
     torch.testing.assert_close(opt.loss(torch.zeros(10, 3), labels), expected)
 
 
-def test_a_common_class_is_hardly_pulled_toward_confidence():
+def remembering(past, labels, **settings):
     model = nn.Linear(1, 1)
-    opt = DistillWrapper(h.sgd(model.parameters()), model, memory="classes", decay=0)
-    step(opt, torch.tensor([[2.0, 0]] * 10 + [[0, 2.0]]) + 0 * model.bias, torch.arange(11) // 10)
-    past, labels = torch.tensor([[2.0, 0], [0, 2.0]]).repeat(2, 1), torch.arange(4) % 2
-    output = past * torch.tensor([[0.5], [0.5], [2], [2]])  # Two less sure, and two surer.
-    in_full = distillation_loss(output, past, labels, temperature=2.5, reduction="none")
-    shares = opt.loss(output, labels, reduction="none") / in_full
-    assert shares.tolist() == pytest.approx([0.1**2, 1, 0.5, 0.5], rel=1e-4)
+    optimizer = h.sgd(model.parameters())
+    opt = DistillWrapper(optimizer, model, memory="classes", decay=0, **settings)
+    step(opt, past + 0 * model.bias, labels, activation="softmax")
+    return opt
+
+
+def test_a_class_ten_times_as_common_gets_a_tenth_of_the_term():
+    labels = torch.arange(11) // 10
+    opt = remembering(2.0 * F.one_hot(labels), labels)
+    common, rare = opt.loss(torch.eye(2), torch.arange(2), reduction="none").tolist()
+    assert common == pytest.approx(rare / 10, rel=1e-4) != 0
+
+
+@pytest.mark.parametrize("tolerance", [None, 0.1])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_sample_like_its_class_gets_only_the_margin(classes, tolerance):
+    labels, output = torch.arange(classes), torch.eye(classes)
+    term = remembering(output, labels, tolerance=tolerance).loss(output, labels)
+    lowered = output - math.log(5) * F.one_hot(labels)
+    margin = F.cross_entropy(lowered, labels) - F.cross_entropy(output, labels)
+    assert term.item() == pytest.approx(1.5 * margin.item(), rel=1e-4)
+
+
+def test_the_margin_does_not_sharpen_a_soft_label():
+    soft = torch.tensor([[0.5, 0.3, 0.2, 0]] * 4)
+    opt, output = remembering(soft.log(), soft), soft.log().requires_grad_()
+    step(opt, output, soft, activation="softmax")
+    assert output.grad.abs().max() < 1e-6
+    step(opt, output, soft.argmax(1))
+    assert output.grad[:, 0].max() < -0.01
 
 
 def test_one_hot_labels_are_class_indices_beside_a_masked_class():
