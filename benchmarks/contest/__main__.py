@@ -7,7 +7,6 @@ from benchmarks import options as shared
 from benchmarks.contest.arms import ENTRANTS, entrants
 from benchmarks.contest.running import Contest
 from benchmarks.contest.tasks import TASKS
-from retroopt import Comparison
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -32,7 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
         settings = shared.compare_options(options, task.seeds, f"contest-{name}")
         seeds, contest = settings.pop("seeds"), Contest(task, problem, options.device, settings)
         if "plain" not in arms and file.exists():
-            result = contest.extend(Comparison.load(file), arms)
+            result = contest.extend(file, arms)
         else:
             result = contest.run(dict.fromkeys(["plain", *arms]), seeds)
         result.to_json(file)

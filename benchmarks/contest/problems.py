@@ -19,10 +19,6 @@ class Problem(NamedTuple):
     augment: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
 
-def digits(data: Splits) -> Problem:
-    return Problem(data, mlp)
-
-
 def long_tailed_digits(data: Splits) -> Problem:
     """From 100 training images of the first class to 3 of the last."""
     return Problem(_long_tailed(data, 100, 0.68), mlp)
@@ -31,6 +27,18 @@ def long_tailed_digits(data: Splits) -> Problem:
 def long_tailed_fashion(data: Splits) -> Problem:
     """From 3,000 training images of the first class to 30 of the last."""
     return Problem(_long_tailed(data, 3000, 0.6), _small_convnet)
+
+
+def overlapping_clouds() -> Splits:
+    """Ten Gaussian clouds in 20 dimensions, as a small table whose features are mostly noise."""
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(6000) % 10
+    centres, noise = torch.randn(10 + len(labels), 20, generator=generator).split([10, len(labels)])
+    whole = Split(centres[labels] / 2 + noise, labels)
+    return Splits(*map(whole.take, torch.arange(len(labels)).split([320, 680, 5000])))
+
+
+def table(data: Splits) -> Problem:
+    return Problem(data, partial(mlp, data.train.inputs.shape[1]))
 
 
 def wrong_labels(data: Splits) -> Problem:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.contest import tuning
@@ -30,14 +31,16 @@ class Contest:
         result = self._tested(self._tuned(names, start), range(seeds))
         return replace(result, environment=result.environment | {_START: json.dumps(start)})
 
-    def extend(self, earlier: Comparison, names: Collection[str]) -> Comparison:
-        """Run these arms on the seeds of an earlier result, and keep its other arms."""
+    def extend(self, file: Path, names: Collection[str]) -> Comparison:
+        """Run these arms on the seeds of a saved result, and keep its other arms."""
+        earlier = Comparison.load(file)
         saved = earlier.environment.get(_START)
         start = json.loads(saved) if saved else self._search.baseline()
         arms = self._tuned(names, start)
         if len(arms) == 1:  # A comparison takes two.
             arms["plain"] = Arm(ENTRANTS["plain"].method, earlier.row("plain").tuned)
         new = self._tested(arms, sorted({run.seed for run in earlier.runs}))
+        earlier = Comparison.load(file)  # Another command may have added arms meanwhile.
         runs = [
             run
             for name in ENTRANTS

@@ -44,6 +44,7 @@ class Task:
 
 
 _generated_pictures = partial(images.generated, (1, 28, 28))
+_clouds = problems.overlapping_clouds
 _digits = partial(Task, lambda _: digits(), digits, seeds=20, tuning_seeds=3)
 _fashion = partial(Task, images.fashion_mnist, _generated_pictures, epochs=20, seeds=5)
 
@@ -55,7 +56,7 @@ def _cifar(classes: int, *, mixup: bool = False) -> Task:
 
 
 _SEARCHED = {
-    "digits": _digits(problems.digits, 30),
+    "digits": _digits(problems.table, 30),
     "digits-long-tailed": _digits(problems.long_tailed_digits, 60),
     "spoken-digits": Task(
         speech.spoken_digits, _generated_pictures, problems.speech, 20, tuning_seeds=3
@@ -65,6 +66,7 @@ _SEARCHED = {
     ),
     "cifar-10": _cifar(10),
     "meld": Task(text.meld, text.generated_dialogues, texts.utterances, 10, 128, tuning_seeds=3),
+    "clouds": Task(lambda _: _clouds(), _clouds, problems.table, 40, tuning_seeds=2),
     "noisy-news": Task(
         labelled_texts.noisy_ag_news,
         texts.generated_news,

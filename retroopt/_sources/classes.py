@@ -20,8 +20,9 @@ MOST_CLASSES = 10_000  # A table of 400 MB.
 LEAST_HORIZON, HORIZON_SHARE = 10.0, 0.05
 """A class's average spans this many of its samples, plus this share of those that it has had."""
 
-_FLOOR = -30.0  # For log-probabilities, so that one masked logit cannot ruin an average.
-_MASKED, _TINY = -1e3, 1e-30
+_FLOOR = -30.0  # For log-probabilities, so that one wild logit cannot ruin an average.
+_MASKED = -60.0  # A class with a lower log-probability has been ruled out by hand, as with -100.
+_TINY = 1e-30
 _FOR_MIXUP = "Pass the mixed labels in one call: s * F.one_hot(a, C) + (1 - s) * F.one_hot(b, C)."
 
 
@@ -79,8 +80,8 @@ class ClassMemory(Tables):
             target = target.argmax(dim)
         else:
             rows = embedding(target, table.averages)
-        past = rows[..., :-1].movedim(-1, dim).where(now > _MASKED, now)
-        return past, _trust(target, table)
+        now = now.log_softmax(dim, dtype=rows.dtype)
+        return rows[..., :-1].movedim(-1, dim).where(now > _MASKED, now), _trust(target, table)
 
     def note(self, request: Request, term: Tensor) -> None:
         summed = partial(_summed, request.output.detach(), request.task.target)
@@ -147,7 +148,7 @@ def _summed(output: Tensor, target: Tensor | None, counted: Tensor | None) -> _W
     right = guesses == (target.argmax(1) if soft else target)
     counts = highest.abs() < torch.inf
     counts = counts if counted is None else counts & counted.flatten()
-    rows = torch.cat([logits.log_softmax(1, dtype=dtype).clamp_(min=_FLOOR), right[:, None]], 1)
+    rows = torch.cat([_remembered(logits.log_softmax(1, dtype=dtype)), right[:, None]], 1)
     rows, samples = rows.where(counts[:, None], 0.0), counts.to(dtype)
     if not soft and len(rows) <= max(classes, 256):
         return _Write(target.clone(), rows, samples)
@@ -158,6 +159,12 @@ def _summed(output: Tensor, target: Tensor | None, counted: Tensor | None) -> _W
         return _Write(every, _product(shares, rows), _product(shares, samples))
     sums = rows.new_zeros(classes, classes + 1).index_add_(0, target, rows)
     return _Write(every, sums, samples.new_zeros(classes).index_add_(0, target, samples))
+
+
+def _remembered(scores: Tensor) -> Tensor:
+    """A mask says nothing of the model, so a masked class counts as the least likely other one."""
+    least = scores.where(scores > _MASKED, 0.0).amin(1, keepdim=True)
+    return scores.maximum(least.clamp(min=_FLOOR).where(least < 0, _FLOOR))  # 0: there is no other.
 
 
 def _product(shares: Tensor, rows: Tensor) -> Tensor:

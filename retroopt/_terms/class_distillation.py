@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, one_hot
 
 from retroopt._terms.distillation import Distillation
-from retroopt._terms.task import Activation, class_dim
+from retroopt._terms.task import Activation, Task, class_dim
 
 PULL, MARGIN = 0.5, 1.5
 """The weights of the two parts."""
@@ -23,6 +23,17 @@ class ClassDistillation(Distillation):
         pull = super().formula(output, past, target, activation)
         return (PULL * pull).add(_margin(output, target), alpha=MARGIN)
 
+    def _at_positions(
+        self, task: Task, output: Tensor, past: Tensor, target: Tensor | None
+    ) -> Tensor:
+        """The margin takes the labels as the task loss does, or it would undo their smoothing."""
+        if task.smoothing and target is not None:
+            dim = class_dim(output)
+            if not target.is_floating_point():
+                target = one_hot(target, output.shape[dim]).movedim(-1, dim).to(past)
+            target = target * (1 - task.smoothing) + task.smoothing / output.shape[dim]
+        return super()._at_positions(task, output, past, target)
+
 
 def _margin(output: Tensor, target: Tensor) -> Tensor:
     """What the cross-entropy would gain if the label's logit were lower by ``log(ODDS)``.
@@ -30,7 +41,7 @@ def _margin(output: Tensor, target: Tensor) -> Tensor:
     It is bounded, so it gives up on a wrong label. It is least at a soft label, not beyond it.
     """
     if target.is_floating_point():
-        target, dim = target.detach(), class_dim(output)
+        target, dim = target.detach().clamp(min=0), class_dim(output)
         now = output.log_softmax(dim).where(target > 0, 0.0)
         misfit = (torch.xlogy(target, target) - target * now).sum(dim).clamp(min=0)
     else:

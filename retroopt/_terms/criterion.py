@@ -92,6 +92,10 @@ class TaskLoss(TorchFunctionMode):
         same = func is F.binary_cross_entropy and given.data_ptr() == self._output.data_ptr()
         return bool(same)
 
+    @property
+    def smoothing(self) -> float:
+        return float(self._call[2].get("label_smoothing", 0))
+
     def weights(self, labels: Tensor) -> tuple[Tensor | None, bool]:
         """The weight of each position or element, and whether a mean divides by their sum."""
         func, (given, target, *_), arguments = self._call

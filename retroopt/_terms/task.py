@@ -38,6 +38,8 @@ class Task(NamedTuple):
     """Whether a mean divides by the sum of the weights, and not by the number of positions."""
     probabilities: bool = False
     """Whether the output has been through its sigmoid already."""
+    smoothing: float = 0.0
+    """The task loss's ``label_smoothing``."""
 
 
 def class_dim(output: Tensor) -> int:
@@ -80,7 +82,7 @@ def read_task(
             output, target, activation, reduction, ignore_index, needs_target, first
         )
     if task_loss is not None and target is not None:
-        task = _weighed(task, task_loss, output, target)
+        task = _weighed(task, task_loss, output, target)._replace(smoothing=task_loss.smoothing)
     if task.activation != "identity" and not torch.compiler.is_compiling():
         if not task.probabilities:
             provenance.refuse_probabilities(output)

@@ -72,12 +72,29 @@ def test_a_sample_like_its_class_gets_only_the_margin(classes, tolerance):
 
 
 def test_the_margin_does_not_sharpen_a_soft_label():
-    soft = torch.tensor([[0.5, 0.3, 0.2, 0]] * 4)
-    opt, output = remembering(soft.log(), soft), soft.log().requires_grad_()
-    step(opt, output, soft, activation="softmax")
+    soft = torch.tensor([[0.6, 0.4, -3e-8]] * 4)  # As rounding leaves it.
+    output = soft.clamp(min=0).log().requires_grad_()
+    opt = remembering(output.detach(), soft)
+    assert step(opt, output, soft, activation="softmax").abs() < 1e-5
     assert output.grad.abs().max() < 1e-6
     step(opt, output, soft.argmax(1))
     assert output.grad[:, 0].max() < -0.01
+
+
+@pytest.mark.parametrize("shape", [(3,), (1, 3)], ids=["samples", "sequence"])
+def test_the_margin_follows_the_smoothing_of_the_criterion(shape):
+    labels = torch.arange(3).view(shape)
+    output = (0.7 * F.one_hot(labels) + 0.1).log().movedim(-1, 1)
+    opt, criterion = remembering(output, labels), nn.CrossEntropyLoss(label_smoothing=0.3)
+    assert opt.loss(output, labels, criterion=criterion).abs() < 1e-5
+    assert opt.loss(output, labels).item() == pytest.approx(1.5 * math.log(1.8), rel=1e-4)
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -100])
+def test_a_class_that_one_sample_masks_is_not_remembered_as_impossible(mask):
+    output = torch.tensor([[2.0, 0, 0], [2, 0, mask]])
+    averages = tables(remembering(output, torch.zeros(2, dtype=torch.long)))[0][0]
+    assert (averages[0] - averages[1:3]).tolist() == pytest.approx([2, 2])
 
 
 def test_one_hot_labels_are_class_indices_beside_a_masked_class():
@@ -184,11 +201,16 @@ def test_class_weights_weigh_the_term():
     assert abs(weighted / each.mean() - 1) > 0.01
 
 
-@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -1e4])
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -1e4, -200])
 def test_classes_that_are_masked_and_never_occur_change_nothing(mask):
     model, opt, literal = pair()
     model.register_forward_hook(lambda _, x, out: F.pad(out, (0, 7), value=mask))
     h.assert_same(h.train(opt, model, BATCHES), h.train_reference(literal, BATCHES))
+
+
+def test_a_sample_that_is_sure_beyond_any_mask_is_remembered_as_sure():
+    opt = remembering(torch.tensor([[80.0, 0, 0]]), torch.zeros(1, dtype=torch.long))
+    assert tables(opt)[0][0].tolist() == [0, -30, -30, 1]
 
 
 def test_outputs_that_are_not_finite_are_not_written():
