@@ -34,8 +34,9 @@ class Contest:
     def extend(self, file: Path, names: Collection[str]) -> Comparison:
         """Run these arms on the seeds of a saved result, and keep its other arms."""
         earlier = Comparison.load(file)
+        # A new search could end elsewhere, and leave these arms on another schedule than the rest.
         saved = earlier.environment.get(_START)
-        start = json.loads(saved) if saved else self._search.baseline()
+        start = json.loads(saved) if saved else earlier.row("plain").tuned
         arms = self._tuned(names, start)
         if len(arms) == 1:  # A comparison takes two.
             arms["plain"] = Arm(ENTRANTS["plain"].method, earlier.row("plain").tuned)
